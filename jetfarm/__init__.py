@@ -1,0 +1,1 @@
+"""A batch inference farm on NATS JetStream."""

@@ -1,0 +1,1 @@
+"""NATS behind our own verbs. No other package imports nats."""

@@ -1,0 +1,1 @@
+"""The commands, and the launcher of the one-machine farm."""

@@ -1,0 +1,1 @@
+"""Admits jobs, orders them, and packs them into batches against workers' leases."""

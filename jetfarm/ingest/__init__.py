@@ -1,0 +1,1 @@
+"""The ways into the farm: the SDK and bulk runs over files."""

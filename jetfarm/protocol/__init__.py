@@ -1,0 +1,1 @@
+"""What every role agrees on: messages, subjects and limits. docs/protocol.md describes them."""

@@ -1,0 +1,27 @@
+"""Every size that the protocol bounds. docs/protocol.md lists them for producers."""
+
+VERSION = 1
+
+PREFIX_CHARS = 32
+TENANT_BYTES = 64
+MODEL_BYTES = 256
+NAME_BYTES = 256  # a job's id, a run's name, a subscription's name
+
+# A message over the server's max_payload (1 MiB by default) closes the connection for good, so
+# anything larger than this travels through the object store.
+INLINE_BYTES = 256 * 1024
+BATCH_BYTES = 768 * 1024
+BODY_BYTES = 16 * 1024 * 1024
+RESULT_BYTES = 64 * 1024 * 1024
+
+MESSAGES = 4096
+CHOICES = 128  # `n`
+SCORE_CHOICES = 1024
+STOP_STRINGS = 16
+STOP_CHARS = 256
+TOP_LOGPROBS = 20
+LOGIT_BIASES = 1024
+METADATA_KEYS = 16
+METADATA_CHARS = 512
+TOKEN_COUNT = 2**31 - 1
+ERROR_CHARS = 1000

@@ -1,0 +1,111 @@
+"""How a job ends, and the chunks that lead there."""
+
+from decimal import Decimal
+from typing import Literal
+
+import msgspec
+
+from jetfarm.protocol import limits
+from jetfarm.protocol.money import Price, Usage, money, money_text
+
+Status = Literal["ok", "error", "cancelled"]
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+class Error(msgspec.Struct, frozen=True):
+    """Why a job failed. If it is `retryable`, the same body under a new id may succeed."""
+
+    code: str
+    message: str
+    retryable: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message}"
+
+
+class ObjectRef(msgspec.Struct, frozen=True):
+    """An object in the tenant's bucket."""
+
+    name: str
+
+
+class TokenLogprob(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A token's logprob under the model itself: before temperature, penalties, bias and filters."""
+
+    token_id: int
+    token: str
+    logprob: float
+    top: list["TokenLogprob"] = []
+
+
+class Choice(msgspec.Struct, omit_defaults=True):
+    """One of a job's `n` answers."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None = None
+    logprobs: list[TokenLogprob] | None = None
+
+
+class Chunk(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A piece of one choice. `offset` counts that choice's earlier tokens.
+
+    `text` is what those tokens released: it lags them while a character or a stop string is incomplete.
+    """
+
+    index: int
+    offset: int
+    token_ids: list[int]
+    text: str
+    finish_reason: FinishReason | None = None
+    logprobs: list[TokenLogprob] | None = None
+
+
+class Result(msgspec.Struct, frozen=True, kw_only=True):
+    """A job's one ending: both its answer and its charge."""
+
+    v: int = limits.VERSION
+    id: str
+    run: str
+    tenant: str
+    model: str
+    kind: str
+    priority: str
+    digest: str  # of the model, kind and body: tells a repeat of a job from another job under its id
+    status: Status
+    choices: list[Choice] = []
+    scores: list[float] | None = None  # of a score job: the summed logprob of each choice
+    error: Error | None = None
+    usage: Usage = Usage()
+    price: Price = Price()
+    cost_nanos: int = 0
+    worker: str = ""
+    worker_us: int = 0  # this job's share of the engine's busy time
+    queued_ns: int  # the job's JOBS timestamp
+    finished_ns: int
+    ref: ObjectRef | None = None  # set while `choices` lie in the object store; the SDK resolves it
+
+    @property
+    def text(self) -> str:
+        """The first choice's text."""
+        return self.choices[0].text if self.choices else ""
+
+    @property
+    def finish_reason(self) -> str | None:
+        """The first choice's: `stop`, `length` or `cancelled`. None for an error or a score."""
+        if self.status == "cancelled":
+            return "cancelled"
+        return self.choices[0].finish_reason if self.choices and self.status == "ok" else None
+
+    @property
+    def cost(self) -> Decimal:
+        return money(self.cost_nanos)
+
+    def to_json(self) -> str:
+        """One line of JSON, as `jetfarm results` prints it. Money is in decimal strings."""
+        fields = msgspec.to_builtins(self)
+        del fields["cost_nanos"], fields["ref"]
+        fields["price"] = {name: money_text(nanos) for name, nanos in fields["price"].items()}
+        extra = {"text": self.text, "finish_reason": self.finish_reason, "cost": money_text(self.cost_nanos)}
+        return msgspec.json.encode(fields | extra).decode()

@@ -1,0 +1,1 @@
+"""Inference engines. Each is imported only when a worker asks for it."""
