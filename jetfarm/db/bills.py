@@ -1,0 +1,207 @@
+"""One bill for each result: writing them, adding them up and reading them back."""
+
+import hashlib
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import date, timedelta
+from typing import Any, Literal
+
+import msgspec
+from sqlalchemy import JSON, Connection, Row, Text, bindparam, cast, func, null, select, tuple_
+from sqlalchemy.dialects import postgresql, sqlite
+
+from jetfarm.db.database import Database
+from jetfarm.db.tables import bills
+from jetfarm.protocol.results import Result
+
+log = logging.getLogger(__name__)
+
+Grouping = Literal["tenant", "model", "run", "day"]
+
+DAY_NS = 86_400 * 10**9
+INT64_MAX = 2**63 - 1
+PAGE_ROWS = 5000
+ESCAPED = "\ufffd"  # starts a name that is stored in Python's escape notation
+NAME_CHARS = 300  # above the protocol's limits, and two such names still fit a Postgres index entry
+
+
+class Bill(msgspec.Struct, frozen=True):
+    """A row of `bills`, in its columns' order. Prices are nanos for a million tokens."""
+
+    key: str
+    queued_ns: int
+    job_id: str
+    tenant: str
+    run: str
+    model: str
+    kind: str
+    priority: str
+    status: str
+    error_code: str | None
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    input_price: int
+    cached_input_price: int
+    output_price: int
+    cost_nanos: int
+    worker: str
+    worker_us: int
+    finished_ns: int
+
+
+@dataclass(frozen=True)
+class UsageRow:
+    """The sums over one group's bills. `group` is None for the grand total."""
+
+    group: str | None
+    jobs: int
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    cost_nanos: int
+    worker_us: int
+
+
+def record(db: Database, results: Sequence[tuple[str, Result]]) -> int:
+    """Bill each (key, result) that has no bill yet, in one transaction. Returns how many were new."""
+    if not results:
+        return 0
+    # Two ledgers that lock their rows in the same order cannot deadlock.
+    rows = sorted((_stored_bill(key, result) for key, result in results), key=lambda bill: (bill.key, bill.queued_ns))
+    with db.transaction(write=True) as connection:
+        return _insert_sqlite(connection, rows) if db.is_sqlite else _insert_postgres(connection, rows)
+
+
+def usage(db: Database, by: Grouping | None, *, tenant: str | None = None, run: str | None = None) -> list[UsageRow]:
+    """Sums for each group, sorted by group; a day is YYYY-MM-DD in UTC. `by=None` gives one row, the total."""
+    column = bills.c.finished_ns // DAY_NS if by == "day" else bills.c[by] if by else null()
+    group = column.label("usage_group")
+    # SQLite fails a sum that passes 64 bits, as nanos of a small currency unit can, so each goes in two halves.
+    summed = bills.c["prompt_tokens", "cached_tokens", "completion_tokens", "cost_nanos", "worker_us"]
+    halves = [func.sum(half) for number in summed for half in (number // 2**32, number % 2**32)]
+    query = select(group, func.count(), *halves).select_from(bills)
+    if by is not None:
+        query = query.group_by(group)
+    if tenant is not None:
+        query = query.where(bills.c.tenant == _stored_name(tenant))
+    if run is not None:
+        query = query.where(bills.c.run == _stored_name(run))
+    with db.transaction() as connection:
+        found: Sequence[Any] = connection.execute(query).all()
+
+    rows = []
+    for value, jobs, *sums in found:
+        name = (date(1970, 1, 1) + timedelta(days=value)).isoformat() if by == "day" else _loaded(value)
+        totals = (int(high or 0) * 2**32 + int(low or 0) for high, low in zip(sums[::2], sums[1::2], strict=True))
+        rows.append(UsageRow(name, jobs, *totals))
+    # Sorted here, since the two databases collate differently.
+    return sorted(rows, key=lambda row: row.group or "")
+
+
+def bills_for(db: Database, keys: Iterable[str]) -> list[Bill]:
+    """The bills under these keys, by key and then by age. A key that was used again after retention has several."""
+    wanted = sorted(set(keys))
+    found: list[Bill] = []
+    with db.transaction() as connection:
+        for start in range(0, len(wanted), PAGE_ROWS):
+            page = select(bills).where(bills.c.key.in_(wanted[start : start + PAGE_ROWS]))
+            found += map(_loaded_bill, connection.execute(page))
+    return sorted(found, key=lambda bill: (bill.key, bill.queued_ns))
+
+
+def bills_since(db: Database, finished_ns: int) -> Iterator[Bill]:
+    """The bills of jobs that finished at that time or later, oldest first.
+
+    Each page is a transaction of its own, so a slow reader holds nothing open.
+    """
+    order = (bills.c.finished_ns, bills.c.key, bills.c.queued_ns)
+    ordered = select(bills).order_by(*order).limit(PAGE_ROWS)
+    query = ordered.where(bills.c.finished_ns >= finished_ns)
+    while True:
+        with db.transaction() as connection:
+            page = connection.execute(query).all()
+        yield from map(_loaded_bill, page)
+        if len(page) < PAGE_ROWS:
+            return
+        last = page[-1]
+        query = ordered.where(
+            bills.c.finished_ns >= last.finished_ns, tuple_(*order) > (last.finished_ns, last.key, last.queued_ns)
+        )
+
+
+def _insert_sqlite(connection: Connection, rows: list[Bill]) -> int:
+    statement = sqlite.insert(bills).on_conflict_do_nothing()
+    return connection.execute(statement, [msgspec.structs.asdict(row) for row in rows]).rowcount
+
+
+def _insert_postgres(connection: Connection, rows: list[Bill]) -> int:
+    # The batch travels as one JSON parameter: binding twenty parameters a row costs more than inserting it.
+    source = (
+        func.json_to_recordset(cast(bindparam("rows", type_=Text), JSON))
+        .table_valued(*bills.c)
+        .render_derived(with_types=True)
+    )
+    statement = postgresql.insert(bills).from_select(list(bills.c), select(source)).on_conflict_do_nothing()
+    counted = statement.execution_options(preserve_rowcount=True)
+    return connection.execute(counted, {"rows": msgspec.json.encode(rows).decode()}).rowcount
+
+
+def _stored_bill(key: str, result: Result) -> Bill:
+    """The result's bill, in a form that no database refuses: one refused row would block its whole batch."""
+    tokens, price = result.usage, result.price
+
+    def fit(number: int) -> int:
+        if abs(number) <= INT64_MAX:
+            return number
+        log.error("The bill for %s holds %d, which is beyond 64 bits; it is stored as the nearest value.", key, number)
+        return INT64_MAX if number > 0 else -INT64_MAX
+
+    return Bill(
+        key=key,
+        queued_ns=fit(result.queued_ns),
+        job_id=_stored_name(result.id),
+        tenant=_stored_name(result.tenant),
+        run=_stored_name(result.run),
+        model=_stored_name(result.model),
+        kind=_stored_name(result.kind),
+        priority=_stored_name(result.priority),
+        status=result.status,
+        error_code=_stored_name(result.error.code) if result.error else None,
+        prompt_tokens=fit(tokens.prompt_tokens),
+        cached_tokens=fit(tokens.cached_tokens),
+        completion_tokens=fit(tokens.completion_tokens),
+        input_price=fit(price.input),
+        cached_input_price=fit(price.cached_input),
+        output_price=fit(price.output),
+        cost_nanos=fit(result.cost_nanos),
+        worker=_stored_name(result.worker),
+        worker_us=fit(result.worker_us),
+        finished_ns=fit(result.finished_ns),
+    )
+
+
+def _stored_name(name: str) -> str:
+    """Postgres refuses NUL, and both drivers refuse lone surrogates. Distinct names stay distinct."""
+    if len(name) > NAME_CHARS:
+        digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:16]
+        name = f"{name[: NAME_CHARS - len(digest) - 1]}~{digest}"
+    if name.startswith(ESCAPED) or "\0" in name or not (name.isascii() or _is_unicode(name)):
+        unsafe = {ord(char): repr(char)[1:-1] for char in name if char in "\0\\" or not _is_unicode(char)}
+        return ESCAPED + name.translate(unsafe)
+    return name
+
+
+def _is_unicode(text: str) -> bool:
+    return not any("\ud800" <= char <= "\udfff" for char in text)
+
+
+def _loaded(value: Any) -> Any:
+    if isinstance(value, str) and value.startswith(ESCAPED):
+        return value[1:].encode("ascii", "backslashreplace").decode("unicode_escape")
+    return value
+
+
+def _loaded_bill(row: Row[Any]) -> Bill:
+    return Bill(*map(_loaded, row))

@@ -1,0 +1,1 @@
+"""One file a migration, numbered from 0001."""

@@ -1,0 +1,41 @@
+"""The schema as the code expects it. A change here needs a migration and a new `REVISION`."""
+
+from sqlalchemy import BigInteger, Column, Index, MetaData, PrimaryKeyConstraint, Table, Text
+
+# The newest migration. Revisions count up, so that telling older from newer needs no Alembic.
+REVISION = "0001"
+# Not Alembic's default name: the database may hold another application's migrations too.
+REVISION_TABLE = "jetfarm_revision"
+
+metadata = MetaData()
+
+bills = Table(
+    "bills",
+    metadata,
+    Column("key", Text, nullable=False),
+    Column("queued_ns", BigInteger, nullable=False),
+    Column("job_id", Text, nullable=False),
+    Column("tenant", Text, nullable=False),
+    Column("run", Text, nullable=False),
+    Column("model", Text, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("priority", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("error_code", Text),
+    Column("prompt_tokens", BigInteger, nullable=False),
+    Column("cached_tokens", BigInteger, nullable=False),
+    Column("completion_tokens", BigInteger, nullable=False),
+    # Prices are nanos for a million tokens.
+    Column("input_price", BigInteger, nullable=False),
+    Column("cached_input_price", BigInteger, nullable=False),
+    Column("output_price", BigInteger, nullable=False),
+    Column("cost_nanos", BigInteger, nullable=False),
+    Column("worker", Text, nullable=False),
+    Column("worker_us", BigInteger, nullable=False),
+    # Since the Unix epoch, so UTC whatever the time zone of the server or the session.
+    Column("finished_ns", BigInteger, nullable=False),
+    # After retention a key names a new job; its JOBS timestamp tells the two apart.
+    PrimaryKeyConstraint("key", "queued_ns", name="bills_pkey"),
+    Index("bills_by_run", "run", "tenant"),
+    Index("bills_by_finish", "finished_ns"),
+)
