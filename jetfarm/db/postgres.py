@@ -48,11 +48,13 @@ class BoundedConnection(psycopg.Connection[Any]):
 
 def postgres_engine(url: URL, timeout_s: float) -> Engine:
     engine = create_engine(url.set(drivername="postgresql+psycopg"), isolation_level="READ COMMITTED")
-    defaults = {"connect_timeout": math.ceil(min(timeout_s, CONNECT_TIMEOUT_S)), "application_name": "jetfarm"}
+    connect_timeout_s = math.ceil(min(timeout_s, CONNECT_TIMEOUT_S))
 
     @event.listens_for(engine, "do_connect")
     def connect(dialect: object, record: object, args: list[Any], params: dict[str, Any]) -> BoundedConnection:
-        params = defaults | params | {"client_encoding": "utf8"}
+        params.setdefault("connect_timeout", connect_timeout_s)
+        params.setdefault("application_name", "jetfarm")
+        params["client_encoding"] = "utf8"
         connection = BoundedConnection.connect(*args, **params)
         connection.patience_s = timeout_s + GRACE_S
         encoding = connection.info.parameter_status("server_encoding")

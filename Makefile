@@ -1,0 +1,41 @@
+# Each target does its own set-up. PYTHON=... picks the interpreter for .venv; ARGS=... goes to pytest or the benchmark.
+
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+BUILD_INPUTS := pyproject.toml $(wildcard setup.py) $(shell find jetfarm -name '*.[ch]')
+
+.PHONY: help demo test lint bench setup
+
+help:
+	@echo 'make demo    run a real model through a whole farm, and show the bill'
+	@echo 'make test    run the tests'
+	@echo 'make lint    run ruff, mypy and import-linter'
+	@echo 'make bench   time the farm against vLLM'
+	@echo 'make setup   only create .venv and find nats-server'
+
+demo: setup
+	$(BIN)/python examples/demo.py
+
+test: setup
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup
+	$(BIN)/python -m benchmarks.versus_vllm $(ARGS)
+
+setup: $(INSTALLED)
+	@$(BIN)/python scripts/ensure_nats_server.py
+
+# torch goes first, pinned to the release that the tests and the benchmark are run on.
+$(INSTALLED): $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/python -m pip install --disable-pip-version-check torch==2.13.0
+	$(BIN)/python -m pip install --disable-pip-version-check -e '.[dev]'
+	@touch $@
+
+$(BIN)/pip:
+	@scripts/create-venv .venv $(PYTHON)
