@@ -1,0 +1,1 @@
+"""Benchmarks that anyone can repeat. docs/benchmarks.md gives the method and the figures."""

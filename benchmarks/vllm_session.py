@@ -1,0 +1,94 @@
+"""One vLLM process: load, warm up, then time each workload from an empty prefix cache.
+
+This file runs in vLLM's own venv, so it imports nothing from jetfarm or from its neighbours.
+Usage: vllm_session.py PLAN.json REPORT.json
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+
+
+def answer(llm: Any, rows: list[Row]) -> Row:
+    """Hand over all of a Batch file's rows at once, so that vLLM batches them as it likes."""
+    from vllm import SamplingParams
+
+    bodies = [row["body"] for row in rows]
+    params = [SamplingParams(temperature=body["temperature"], max_tokens=body["max_tokens"]) for body in bodies]
+    outputs = llm.chat([body["messages"] for body in bodies], params, use_tqdm=False)
+    return {
+        "texts": [output.outputs[0].text for output in outputs],
+        "output_tokens": sum(len(output.outputs[0].token_ids) for output in outputs),
+        "cached_tokens": sum(output.num_cached_tokens or 0 for output in outputs),
+    }
+
+
+def score(llm: Any, rows: list[Row]) -> Row:
+    """Sum each choice's prompt logprobs: vLLM takes one request for each choice."""
+    from vllm import SamplingParams
+
+    def run(pairs: list[tuple[list[int], list[int]]], *, read_cache: bool) -> Any:
+        # With prompt logprobs vLLM ignores its prefix cache unless told otherwise, and is over twice as slow.
+        # Nobody reads the tokens' text, so it is spared detokenising.
+        params = SamplingParams(
+            temperature=0, max_tokens=1, prompt_logprobs=0, detokenize=False, skip_reading_prefix_cache=not read_cache
+        )
+        return llm.generate([{"prompt_token_ids": prompt + choice} for prompt, choice in pairs], params, use_tqdm=False)
+
+    tokenizer = llm.get_tokenizer()
+    pairs = []
+    for row in rows:
+        prompt = tokenizer.encode(row["prompt"])
+        pairs += [(prompt, tokenizer.encode(choice, add_special_tokens=False)) for choice in row["choices"]]
+    outputs = run(pairs, read_cache=True)
+    cached_tokens = sum(output.num_cached_tokens or 0 for output in outputs)
+
+    # A cached position has no logits, and a choice's first logprob comes from the prompt's last position.
+    # Where the hit reaches that far the score is garbage, so the choice goes again without the cache.
+    spoilt = [i for i, (prompt, _) in enumerate(pairs) if (outputs[i].num_cached_tokens or 0) >= len(prompt)]
+    if spoilt:
+        for i, output in zip(spoilt, run([pairs[i] for i in spoilt], read_cache=False), strict=True):
+            outputs[i] = output
+
+    sums = (
+        sum(top[token].logprob for token, top in zip(choice, output.prompt_logprobs[-len(choice) :], strict=True))
+        for (_, choice), output in zip(pairs, outputs, strict=True)
+    )
+    scores = [[next(sums) for _ in row["choices"]] for row in rows]
+    return {"scores": scores, "output_tokens": 0, "cached_tokens": cached_tokens}
+
+
+def warm_up(llm: Any) -> None:
+    """Take every timed path once, so that no compilation or first-call cost lands in a workload."""
+    prompts = [f"{number}. " + "Count the boats in the harbour. " * (1 + number % 12) for number in range(32)]
+    bodies = [
+        {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": 2 + number // 2}
+        for number, prompt in enumerate(prompts)
+    ]
+    answer(llm, [{"body": body} for body in bodies])
+    score(llm, [{"prompt": prompt, "choices": [" Three.", " None at all."]} for prompt in prompts[:4]])
+
+
+def main() -> None:
+    from vllm import LLM
+
+    plan = json.loads(Path(sys.argv[1]).read_text("utf-8"))
+    llm = LLM(**plan["settings"])
+    report: Row = {"startup_s": time.time() - plan["launched_s"], "workloads": {}}
+    warm_up(llm)
+    for name, path in plan["workloads"].items():
+        rows = [json.loads(line) for line in Path(path).read_text("utf-8").splitlines()]
+        if not llm.reset_prefix_cache():
+            raise RuntimeError("vLLM did not empty its prefix cache")
+        started = time.perf_counter()
+        outcome = score(llm, rows) if "choices" in rows[0] else answer(llm, rows)
+        report["workloads"][name] = outcome | {"seconds": time.perf_counter() - started}
+    Path(sys.argv[2]).write_text(json.dumps(report), "utf-8")
+
+
+if __name__ == "__main__":
+    main()
