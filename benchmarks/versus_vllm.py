@@ -61,7 +61,7 @@ def measure(arguments: argparse.Namespace, chosen: list[Workload]) -> bool:
     vllm = None if arguments.skip == "vllm" else Vllm()
     notes = list(vllm.handicaps) if vllm else []
     if arguments.skip:
-        notes.append(f"PARTIAL RUN (--skip {arguments.skip}): not a comparison with vLLM at its best.")
+        notes.append(f"PARTIAL RUN (--skip {arguments.skip}): it does not show whether the targets are met.")
 
     dtype = arguments.dtype
     farm_runs: dict[str, FarmRun] = {}

@@ -33,7 +33,7 @@ SETTINGS = {
     "block_size": 32,
     # The rows' own parameters, and no sampling defaults from the model, as in the farm.
     "generation_config": "vllm",
-    # max_num_batched_tokens and max_num_seqs keep their defaults: neither smaller nor larger was clearly faster.
+    # max_num_batched_tokens and max_num_seqs keep their defaults, 4096 and 256: a smaller budget is no faster.
 }
 ENVIRONMENT = {
     # In one process vLLM starts in under half the time, and its front end takes no core from its engine.
