@@ -1,0 +1,156 @@
+"""A job's body as tokens, checked against the model. Every refusal is an InvalidJob that names the cause."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+from jetfarm.errors import InvalidJob
+from jetfarm.protocol import limits
+from jetfarm.protocol.bodies import Body, ChatBody, CompletionBody, Message, ScoreBody
+from jetfarm.workers.engines.encoder import Encoder
+
+_ANSWER_ROOM = 1024  # left by `truncate` for a chat that sets no `max_tokens`
+
+
+@dataclass(frozen=True, slots=True)
+class Bounds:
+    vocabulary_size: int
+    context_tokens: int
+    holder: str  # what sets `context_tokens`, for messages: the model's name, or the worker's KV cache
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    tokens: list[int]
+    max_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class ScorePrompt:
+    context: list[int]
+    choices: list[list[int]]
+
+
+def size_of(body: Body) -> int:
+    """About how many characters there are to tokenise."""
+    if isinstance(body, ChatBody):
+        return sum(len(message.text) + 32 for message in body.messages)
+    if isinstance(body, ScoreBody):
+        return len(body.prompt) + sum(len(choice) + 64 for choice in body.choices)
+    return len(body.prompt)
+
+
+class PromptBuilder:
+    """Wraps one of transformers' tokenizers. For one thread."""
+
+    def __init__(self, tokenizer: Any, bounds: Bounds) -> None:
+        self._tokenizer = tokenizer
+        self._encoder = Encoder(tokenizer.backend_tokenizer)
+        self._bounds = bounds
+
+    def warm_up(self) -> None:
+        """Compile the chat template now, and not in the first job's time."""
+        with contextlib.suppress(InvalidJob):
+            self._render(ChatBody(messages=[Message("user", "Hello")]))
+
+    def generation(self, tenant: str, body: ChatBody | CompletionBody) -> Prompt:
+        self.check_tokens([int(token) for token in body.logit_bias or ()], "`logit_bias`")
+        context = self._bounds.context_tokens
+        answer = body.token_limit or max(1, body.min_tokens)
+        wanted = f"`max_tokens` is {answer:,}" if body.token_limit else f"the answer needs at least {answer:,}"
+        if isinstance(body, ChatBody):
+            tokens, whole = self._encode(tenant, self._render(body))
+        elif isinstance(body.prompt, str):
+            tokens, whole = self._encode(tenant, body.prompt)
+            tokens = self._encoder.opening + tokens
+        else:
+            tokens, whole = body.prompt, True
+        tokens = tokens or self._stand_in()
+        if len(tokens) + answer > context:
+            if not body.truncate or answer >= context:
+                raise self._too_long(len(tokens), whole, wanted)
+            room = body.token_limit or max(answer, min(_ANSWER_ROOM, context // 4))
+            tokens = _without_middle(tokens, context - room)
+        self.check_tokens(tokens, "The prompt")
+        return Prompt(tokens, body.token_limit or context - len(tokens))
+
+    def scoring(self, tenant: str, body: ScoreBody) -> ScorePrompt:
+        """Split as lm-evaluation-harness does: trailing whitespace joins the choice, which is tokenised in place."""
+        if "" in body.choices:
+            raise InvalidJob(f"Choice {body.choices.index('')} is empty, so it has no tokens to score.")
+        text = body.prompt.rstrip()
+        endings = [body.prompt[len(text) :] + choice for choice in body.choices]
+        own, whole = self._encode(tenant, text)
+        context = self._encoder.opening + own or self._stand_in()
+        limit = self._bounds.context_tokens
+        if len(context) >= limit and not body.truncate:
+            raise self._too_long(len(context), whole, "a choice needs at least 1")
+        for ending in endings:
+            if ends := self._encoder.ends(ending, limit):
+                raise self._too_long(len(context), whole, f"a choice is over {len(ends[0]) + len(ends[1]):,}")
+        if not whole:
+            text = text[-4096:]
+            own = self._encoder.encode(tenant, text)
+        choices = self._encoder.continuations(text, own, endings)
+        for index, ending in enumerate(endings):
+            # `foot` + `ball` may be one token, which leaves none beyond the context.
+            choices[index] = choices[index] or self._encoder.encode(tenant, ending)
+            if not choices[index]:
+                raise InvalidJob(f"Choice {index} has no tokens to score.")
+            self.check_tokens(choices[index], f"Choice {index}")
+        longest = max(map(len, choices))
+        if len(context) + longest > limit:
+            if not body.truncate or longest >= limit:
+                raise self._too_long(len(context), whole, f"the longest choice is {longest:,}")
+            context = _without_middle(context, limit - longest)
+        self.check_tokens(context, "The prompt")
+        return ScorePrompt(context, choices)
+
+    def check_tokens(self, tokens: list[int], place: str) -> None:
+        size = self._bounds.vocabulary_size
+        if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+            token = next(token for token in tokens if not 0 <= token < size)
+            raise InvalidJob(f"{place} holds the token id {token}, and the model's ids run from 0 to {size - 1}.")
+
+    def _encode(self, tenant: str, text: str) -> tuple[list[int], bool]:
+        """The text's tokens, and whether that is all of them: a text far beyond the context loses its middle."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidJob(f"The prompt is not valid Unicode at character {error.start:,}.") from None
+        if ends := self._encoder.ends(text, self._bounds.context_tokens):
+            return ends[0] + ends[1], False
+        return self._encoder.encode(tenant, text), True
+
+    def _render(self, body: ChatBody) -> str:
+        template = self._tokenizer.chat_template
+        if not template:
+            raise InvalidJob(
+                "The model has no chat template. Send a completion job, or use an instruction-tuned model."
+            )
+        messages = []
+        for message in body.messages:
+            role = "system" if message.role == "developer" and "developer" not in str(template) else message.role
+            messages.append({"role": role, "content": message.text} | ({"name": message.name} if message.name else {}))
+        try:
+            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+        except Exception as error:  # a template is the model author's program, and may raise anything
+            raise InvalidJob(f"The model's chat template refused the messages: {error}"[: limits.ERROR_CHARS]) from None
+
+    def _stand_in(self) -> list[int]:
+        for token in (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id):
+            if token is not None:
+                return [token]
+        raise InvalidJob("The prompt is empty, and the model has no BOS or EOS token to stand in for it.")
+
+    def _too_long(self, tokens: int, whole: bool, rest: str) -> InvalidJob:
+        return InvalidJob(
+            f"The prompt is {'' if whole else 'over '}{tokens:,} tokens and {rest}, but {self._bounds.holder} takes "
+            f"{self._bounds.context_tokens:,} in all. Shorten them, or set `truncate` (--truncate) to cut the prompt.",
+            "context_length_exceeded",
+        )
+
+
+def _without_middle(tokens: list[int], count: int) -> list[int]:
+    """The instruction opens a prompt and the question closes it, so the middle is missed least."""
+    return tokens[: count // 2] + tokens[len(tokens) - (count - count // 2) :]

@@ -1,0 +1,118 @@
+"""Start-up: size the engine for this machine, load the model, and warm it up."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from jetfarm.workers.engines.interface import Capacity, EngineFailed, EngineOptions
+from jetfarm.workers.engines.prompts import Bounds
+from jetfarm.workers.engines.torch import memory
+from jetfarm.workers.engines.torch.batch import Batch
+from jetfarm.workers.engines.torch.checkpoint import Checkpoint
+from jetfarm.workers.engines.torch.core import Core
+from jetfarm.workers.engines.torch.hardware import Hardware, choose_hardware
+from jetfarm.workers.engines.torch.pages import PAGE_TOKENS, PagePool, pages_for
+from jetfarm.workers.engines.torch.runner import Runner
+from jetfarm.workers.engines.torch.sampling import Sampler
+from jetfarm.workers.engines.torch.scheduler import Scheduler, Sequence, Span
+from jetfarm.workers.engines.torch.speculation import Controller
+
+_GIB = 1 << 30
+_WORKING_BYTES = _GIB // 2  # activations, logits and the tokenizer
+_CPU_CACHE_BYTES = 4 * _GIB
+_WARM_UP_ROWS = 48
+
+
+@dataclass(frozen=True, slots=True)
+class Parts:
+    core: Core
+    tokenizer: Any
+    bounds: Bounds
+    end_tokens: frozenset[int]
+    capacity: Capacity
+    threads: int
+
+
+def assemble(options: EngineOptions) -> Parts:
+    if options.speculation not in ("auto", "off"):
+        raise EngineFailed(f"The speculation {options.speculation!r} is not one of: auto, off.")
+    if options.slots < 1:
+        raise EngineFailed(f"The number of slots is {options.slots}. Give 1 or more.")
+    hardware = choose_hardware(options)
+    torch.set_num_threads(hardware.threads)
+    checkpoint = Checkpoint(options.model)
+    parameters = checkpoint.count_parameters()
+    pages = _cache_pages(options, checkpoint, hardware, parameters)
+    tokenizer, model = checkpoint.load_tokenizer(), checkpoint.load_model(hardware.dtype)
+    step_tokens = _step_tokens(hardware, parameters)
+    with torch.inference_mode():
+        runner = Runner(model, checkpoint.shape, hardware, pages, step_tokens + options.slots)
+        kv_tokens = (pages - 1) * PAGE_TOKENS  # a lone sequence needs one more page, for the source of a copy
+        bounds = Bounds(model.config.vocab_size, model.config.max_position_embeddings, options.model)
+        if kv_tokens < bounds.context_tokens:
+            bounds = Bounds(bounds.vocabulary_size, kv_tokens, "this worker's KV cache")
+        controller = _warm_up(runner, min(_WARM_UP_ROWS, bounds.context_tokens))
+    scheduler: Scheduler[Sequence] = Scheduler(PagePool(pages), options.slots, step_tokens)
+    core = Core(scheduler, runner, Sampler(hardware.kernels), controller if options.speculation == "auto" else None)
+    capacity = Capacity(
+        kinds=("chat", "completion", "score"),
+        context_tokens=bounds.context_tokens,
+        slots=options.slots,
+        kv_tokens=kv_tokens,
+        dtype=str(hardware.dtype).removeprefix("torch."),
+        weight_bytes=parameters * hardware.dtype.itemsize,
+        kv_bytes=pages * checkpoint.shape.page_bytes(hardware.cache_dtype),
+    )
+    ends = model.generation_config.eos_token_id
+    ends = [ends] if isinstance(ends, int) else ends or []
+    end_tokens = frozenset(token for token in ends if 0 <= token < bounds.vocabulary_size)
+    return Parts(core, tokenizer, bounds, end_tokens, capacity, hardware.threads)
+
+
+def _cache_pages(options: EngineOptions, checkpoint: Checkpoint, hardware: Hardware, parameters: int) -> int:
+    """The size of the KV cache. Refuses a model or a cache that does not fit, before anything is loaded."""
+    page_bytes = checkpoint.shape.page_bytes(hardware.cache_dtype)
+    available, weight_bytes = memory.available_bytes(hardware.device), parameters * hardware.dtype.itemsize
+    room = available - weight_bytes - _WORKING_BYTES
+    if room < 8 * page_bytes:
+        advice = "Use a smaller model" + (", or --dtype bfloat16." if hardware.dtype == torch.float32 else ".")
+        raise EngineFailed(
+            f"{options.model} needs {(weight_bytes + _WORKING_BYTES) / _GIB:,.1f} GiB of memory, "
+            f"and {available / _GIB:,.1f} GiB is free on the {hardware.device}. {advice}"
+        )
+    if options.kv_cache_bytes is None:
+        share = min(room // 2, _CPU_CACHE_BYTES) if hardware.device.type == "cpu" else room * 8 // 10
+        fullest: int = options.slots * pages_for(checkpoint.config.max_position_embeddings) + 1
+        return min(share // page_bytes, max(fullest, 4096))
+    if not 2 * page_bytes <= options.kv_cache_bytes <= room:
+        raise EngineFailed(
+            f"A KV cache of {options.kv_cache_bytes:,} bytes does not suit {options.model} on this machine. "
+            f"Give between {2 * page_bytes:,} and {room:,} bytes."
+        )
+    return options.kv_cache_bytes // page_bytes
+
+
+def _step_tokens(hardware: Hardware, parameters: int) -> int:
+    """Enough prefill in a step to hide the reading of the weights, and no more, since streams wait for it."""
+    if hardware.device.type == "cuda":
+        return 2048
+    return min(768, max(96, 60_000_000_000 * hardware.threads // parameters))
+
+
+def _warm_up(runner: Runner, rows: int) -> Controller:
+    """Run the model, and take the first measure of what a step and a row cost."""
+
+    def seconds(count: int) -> float:
+        sequence = Sequence("", 0, [0] * count, logits_from=0)
+        sequence.table.pages = list(range(pages_for(count)))
+        started_s = time.perf_counter()
+        for _, logits in runner.logits(runner.forward(Batch.of([Span(sequence, 0, count)], []))):
+            logits[0, 0].item()  # waits for a GPU
+        return time.perf_counter() - started_s
+
+    many_s, one_s = seconds(rows), seconds(1)
+    if many_s < 1:  # a first run is slow for reasons of its own, which a large model's arithmetic drowns
+        many_s, one_s = min(many_s, seconds(rows)), min(one_s, seconds(1))
+    return Controller(step_s=one_s, row_s=max(many_s - one_s, many_s / 16) / rows)

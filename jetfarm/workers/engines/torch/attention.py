@@ -1,0 +1,164 @@
+"""The KV cache and attention over it: a torch reference for any device, and the native kernel for CPUs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jetfarm.workers.engines.torch.batch import Batch, Ints, ranges
+from jetfarm.workers.engines.torch.memory import lazy_zeros
+from jetfarm.workers.engines.torch.native import TILE_ROWS, Kernels, Kind, Op, OpList, Step
+from jetfarm.workers.engines.torch.pages import PAGE_TOKENS
+
+_GROUP_NUMBERS = 1 << 23  # bounds the reference's temporaries
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    windows: tuple[int, ...]  # by layer: how many tokens a query sees, itself included, or 0 for all
+
+    @property
+    def padded_dim(self) -> int:
+        return -(-self.head_dim // 16) * 16
+
+    def page_bytes(self, dtype: torch.dtype) -> int:
+        return len(self.windows) * self.kv_heads * 2 * PAGE_TOKENS * self.padded_dim * dtype.itemsize
+
+
+class Attention(ABC):
+    @abstractmethod
+    def begin(self, batch: Batch) -> None:
+        """Work out what every layer of this step has in common."""
+
+    @abstractmethod
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """Store the keys and values, make the copies, then attend. Tensors are [row, head, head_dim]."""
+
+
+def plugged_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, paged: Attention, **_: Any
+) -> tuple[Tensor, None]:
+    """For transformers' attention interface. The whole step arrives as one sequence: [1, head, row, head_dim]."""
+    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    return paged.attend(module.layer_idx, query, key, value, scaling)[None], None
+
+
+class ReferenceAttention(Attention):
+    def __init__(self, shape: Shape, pages: int, dtype: torch.dtype, device: torch.device) -> None:
+        self._shape = shape
+        self._device = device
+        size = (len(shape.windows), 2, pages, PAGE_TOKENS, shape.kv_heads, shape.head_dim)
+        self.cache = lazy_zeros(size, dtype, device)
+
+    def begin(self, batch: Batch) -> None:
+        self._slots = self._tensor(batch.slots)
+        self._copies = batch.copies.tolist()
+        self._groups = [
+            (self._tensor(rows), self._tensor(batch.positions[rows]), self._tensor(tables))
+            for rows, tables in self._group(batch)
+        ]
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        cache, window = self.cache[layer], self._shape.windows[layer]
+        # A masked value is multiplied by 0, which does not hide a NaN. So a broken value poisons its key instead.
+        broken = ~value.isfinite().all(-1, keepdim=True)
+        cache[0].flatten(0, 1)[self._slots] = key.masked_fill(broken, torch.nan)
+        cache[1].flatten(0, 1)[self._slots] = value.masked_fill(broken, 0)
+        for source, target, tokens in self._copies:
+            cache[:, target, :tokens] = cache[:, source, :tokens]
+
+        output = torch.empty_like(query, memory_format=torch.contiguous_format)
+        for rows, positions, tables in self._groups:
+            keys, values = cache[:, tables].flatten(2, 3).float()  # [span, token, kv head, dim]
+            queries = query[rows].unflatten(2, (self._shape.kv_heads, -1)).float()  # [span, row, kv head, group, dim]
+            age = positions[:, None, None, :, None] - torch.arange(keys.shape[1], device=self._device)
+            hidden = (age < 0) | (age >= window) if window else age < 0
+            scores = torch.einsum("srhgd,sthd->shgrt", queries * scale, keys).masked_fill_(hidden, -torch.inf)
+            output[rows] = torch.einsum("shgrt,sthd->srhgd", scores.softmax(-1), values).flatten(2, 3).to(output.dtype)
+        return output
+
+    def _group(self, batch: Batch) -> Iterator[tuple[Ints, Ints]]:
+        """Rectangles of rows [span, row] with their pages [span, page]: decodes together, longer spans in slices."""
+        shape = self._shape
+        lengths = (batch.positions[batch.first_rows] + batch.counts - 1) // PAGE_TOKENS + 1
+        decodes = np.flatnonzero(batch.counts == 1)
+        decodes = decodes[np.argsort(-lengths[decodes])]
+        while len(decodes):
+            pages = int(lengths[decodes[0]])
+            count = max(1, _GROUP_NUMBERS // (pages * PAGE_TOKENS * shape.kv_heads * shape.head_dim))
+            spans, decodes = decodes[:count, None], decodes[count:]
+            places = batch.table_starts[spans] + np.minimum(np.arange(pages), lengths[spans] - 1)
+            yield batch.first_rows[spans], batch.tables[places]
+        for span in np.flatnonzero(batch.counts > 1):
+            rows = np.arange(batch.counts[span], dtype=np.int32) + batch.first_rows[span]
+            table = batch.tables[batch.table_starts[span] :][: lengths[span]]
+            count = max(1, _GROUP_NUMBERS // (len(table) * PAGE_TOKENS * shape.heads))
+            for start in range(0, len(rows), count):
+                yield rows[None, start : start + count], table[None]
+
+    def _tensor(self, numbers: Ints) -> Tensor:
+        return torch.from_numpy(numbers).to(self._device, torch.int64)
+
+
+class NativeAttention(Attention):
+    def __init__(self, shape: Shape, pages: int, kernels: Kernels) -> None:
+        self.shape = shape
+        self._kernels = kernels
+        self._pages = pages
+        size = (len(shape.windows), shape.kv_heads, pages, 2, PAGE_TOKENS * shape.padded_dim)
+        self.cache = lazy_zeros(size, kernels.dtype)
+
+    def begin(self, batch: Batch) -> None:
+        self.batch = batch
+        self.step = self.step_for(batch.counts)
+
+    def step_for(self, counts: Ints) -> Step:
+        """The batch, with attention for only that many of each span's last rows."""
+        batch, shape = self.batch, self.shape
+        group = shape.heads // shape.kv_heads
+        stops = (batch.first_rows + batch.counts) * group
+        tile_counts = -(-counts * group // TILE_ROWS)
+        spans = np.repeat(np.arange(len(counts)), tile_counts)
+        numbers = ranges(np.zeros_like(counts), tile_counts)
+        firsts = (stops - counts * group)[spans] + numbers * TILE_ROWS
+        columns = (firsts, np.minimum(TILE_ROWS, stops[spans] - firsts), batch.table_starts[spans], numbers == 0)
+        return Step(
+            rows=len(batch.tokens),
+            tile_count=len(spans),
+            copy_count=len(batch.copies),
+            longest=int(batch.positions.max()) + 1,
+            heads=shape.heads,
+            kv_heads=shape.kv_heads,
+            head_dim=shape.head_dim,
+            pages=self._pages,
+            positions=batch.positions,
+            slots=batch.slots,
+            tables=batch.tables,
+            tiles=np.stack(columns, axis=1).astype(np.int32),
+            copies=batch.copies,
+        )
+
+    def ops(
+        self, layer: int, projected: Tensor, queries: Tensor, output: Tensor, scale: float, **norms: Any
+    ) -> list[Op]:
+        """From float32 rows of [q | k | v] to the attention's output, by way of the `queries` buffer."""
+        cache, window = self.cache[layer], self.shape.windows[layer]
+        return [
+            Op(kind=Kind.STORE, input=projected, output=queries, cache=cache, **norms),
+            Op(kind=Kind.COPY, cache=cache),
+            Op(kind=Kind.ATTEND, input=queries, output=output, cache=cache, window=window, scale=scale),
+        ]
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        projected = torch.cat((query, key, value), dim=1).float().contiguous()
+        queries = torch.empty(*query.shape[:2], self.shape.padded_dim, dtype=self._kernels.dtype)
+        output = torch.empty(query.shape, dtype=self._kernels.dtype)
+        self._kernels.run(OpList(self.ops(layer, projected, queries, output, scale)), self.step)
+        return output.to(query.dtype)

@@ -1,0 +1,126 @@
+"""A model's files, from the hub or a folder: checked first, and loaded only if the engine can run them."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+
+from jetfarm.workers.engines.interface import EngineFailed
+from jetfarm.workers.engines.torch.attention import Shape, plugged_attention
+from jetfarm.workers.engines.torch.native import MAX_HEAD_DIM
+
+# Each of these has a parity test. Dynamic RoPE types depend on the batch's longest sequence, so cannot have one.
+FAMILIES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "gpt2": "GPT2LMHeadModel",
+}
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+_NEEDED_FILES = (
+    ("tokenizer.json", "tokenizer.model", "vocab.json"),
+    ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
+
+
+class Checkpoint:
+    def __init__(self, name: str) -> None:
+        transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+        transformers.AttentionInterface.register("jetfarm", plugged_attention)
+        self.name = name
+        self._is_folder = Path(name).is_dir()
+        if not self._is_folder and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+            raise EngineFailed(
+                f"There is no folder {name}. Give a model's folder, or its name on the Hugging Face hub."
+            )
+        self._local = self._is_folder or self._is_cached()
+        settings, _ = self._read(transformers.PreTrainedConfig.get_config_dict)
+        self._check_family(settings)
+        self.config = self._read(transformers.AutoConfig.from_pretrained)
+        self._class = getattr(transformers, FAMILIES[self.config.model_type])
+        self.shape = self._shape()
+
+    def count_parameters(self) -> int:
+        with torch.device("meta"):
+            return sum(parameter.numel() for parameter in self._class(self.config).parameters())
+
+    def load_tokenizer(self) -> Any:
+        tokenizer = self._read(transformers.AutoTokenizer.from_pretrained)
+        if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer.encode("a", add_special_tokens=False):
+            raise EngineFailed(f"{self.name} has no usable tokenizer. It needs a tokenizer.json beside its weights.")
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
+        return tokenizer
+
+    def load_model(self, dtype: torch.dtype) -> Any:
+        if self._local:  # a download keeps its progress bar
+            transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        model, report = self._read(
+            self._class.from_pretrained, dtype=dtype, attn_implementation="jetfarm", output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
+            raise EngineFailed(f"{self.name} lacks {len(missing)} weights, such as {missing[0]}. Download it again.")
+        return model.eval().requires_grad_(False)
+
+    def _is_cached(self) -> bool:
+        try:
+            return all(
+                any(isinstance(huggingface_hub.try_to_load_from_cache(self.name, file), str) for file in files)
+                for files in _NEEDED_FILES
+            )
+        except ValueError:  # not a name that the hub allows
+            return False
+
+    def _read(self, load: Callable[..., Any], **arguments: Any) -> Any:
+        try:
+            try:
+                return load(self.name, local_files_only=self._local, **arguments)
+            except OSError:
+                if self._is_folder or not self._local:
+                    raise
+                return load(self.name, **arguments)  # an earlier download was cut short
+        except Exception as error:  # the hub, safetensors and the tokenizers each have their own kinds
+            cause = (str(error).strip() or type(error).__name__).splitlines()[0][:300].rstrip(".")
+            advice = (
+                "Check its files" if self._is_folder else "Check the name, the network, and HF_TOKEN if it is gated"
+            )
+            raise EngineFailed(f"Cannot load the model {self.name}: {cause}. {advice}.") from error
+
+    def _check_family(self, settings: dict[str, Any]) -> None:
+        family = settings.get("model_type")
+        if family is None:
+            raise EngineFailed(f"{self.name} has no config.json that names a model type. Give a transformers model.")
+        named = (settings.get("architectures") or [FAMILIES.get(family, family)])[0]
+        if family not in FAMILIES or named.lower() != FAMILIES[family].lower():
+            raise EngineFailed(
+                f"{self.name} is a {named} ({family}), which the torch engine does not run. "
+                f"Use one of: {', '.join(FAMILIES.values())}."
+            )
+        if settings.get("quantization_config"):
+            raise EngineFailed(
+                f"{self.name} has quantised weights, which the torch engine cannot read. Use the original."
+            )
+
+    def _shape(self) -> Shape:
+        config = self.config
+        rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
+        if rope not in ROPE_TYPES:
+            raise EngineFailed(
+                f"{self.name} uses the RoPE type {rope!r}, which the torch engine does not run. "
+                f"Use a model with one of: {', '.join(ROPE_TYPES)}."
+            )
+        heads, layers = config.num_attention_heads, config.num_hidden_layers
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+        if head_dim > MAX_HEAD_DIM:
+            raise EngineFailed(f"{self.name} has heads of {head_dim} numbers. Use a model with up to {MAX_HEAD_DIM}.")
+        windows = [0] * layers
+        if config.model_type == "mistral":
+            windows = [config.sliding_window or 0] * layers
+        elif config.model_type in ("qwen2", "qwen3"):
+            windows = [config.sliding_window if kind == "sliding_attention" else 0 for kind in config.layer_types]
+        return Shape(heads, getattr(config, "num_key_value_heads", None) or heads, head_dim, tuple(windows))

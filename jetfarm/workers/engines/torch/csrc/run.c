@@ -1,0 +1,121 @@
+/* The library's entry points: choose an instruction set, and run a list of ops on several threads.
+ *
+ * It is loaded with ctypes, which releases the GIL, so it needs neither Python's headers nor torch's.
+ */
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include "ops.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+#define EXPORT __attribute__((visibility("default")))
+
+extern const Kernels avx512_bf16_kernels[2], avx512_kernels[2], avx2_kernels[2], neon_kernels[2], plain_kernels[2];
+
+/* The named variant's kernels, or NULL if this CPU cannot run them. */
+EXPORT const Kernels *jetfarm_kernels(const char *name, int bfloat16) {
+#ifdef __x86_64__
+    unsigned a = 0, b, c, d;
+    int avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    int avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                 __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    int dot = avx512 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
+    if (dot && !strcmp(name, "avx512_bf16")) return avx512_bf16_kernels + bfloat16;
+    if (avx512 && !strcmp(name, "avx512")) return avx512_kernels + bfloat16;
+    if (avx2 && !strcmp(name, "avx2")) return avx2_kernels + bfloat16;
+#endif
+#ifdef __aarch64__
+    if (!strcmp(name, "neon")) return neon_kernels + bfloat16;
+#endif
+    return strcmp(name, "plain") ? NULL : plain_kernels + bfloat16;
+}
+
+EXPORT int jetfarm_panel_columns(const Kernels *kernels) { return kernels->panel_columns; }
+
+typedef struct {
+    _Alignas(64) _Atomic int64_t value;
+} Counter;
+
+typedef struct {
+    const Kernels *kernels;
+    const Op *ops;
+    const Step *step;
+    int op_count, threads;
+    Counter *counters; /* for each op: the tasks taken from each thread's share, then the tasks finished */
+    char *scratch;
+    atomic_int arrivals;
+} Team;
+
+/* Tasks are short, so a long wait means that another process has a teammate's core: sleep, and let it have ours. */
+static void await_count(Counter *counter, int64_t count) {
+    for (int64_t spins = 0; atomic_load_explicit(&counter->value, memory_order_acquire) < count; spins++) {
+        if (spins > 4000) nanosleep(&(struct timespec){.tv_nsec = 20000}, NULL);
+#ifdef __x86_64__
+        __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        __asm__ volatile("isb");
+#endif
+    }
+}
+
+/* A thread works through its own run of each op's tasks, then helps with the others'. It waits for tasks and never
+ * for threads, so one that starts late, or never, holds nobody up. */
+static void work(void *shared) {
+    Team *team = shared;
+    int threads = team->threads, self = atomic_fetch_add(&team->arrivals, 1);
+    void *scratch = team->scratch + self * scratch_bytes(team->step);
+    for (int number = 0; number < team->op_count; number++) {
+        const Op *op = team->ops + number;
+        Counter *counters = team->counters + number * (threads + 1);
+        int64_t total = team->kernels->count(op, team->step), finished = 0;
+        for (int turn = 0; turn < threads; turn++) {
+            int share = (self + turn) % threads;
+            int64_t first = total * share / threads, size = total * (share + 1) / threads - first;
+            while (atomic_load_explicit(&counters[share].value, memory_order_relaxed) < size) {
+                int64_t task = atomic_fetch_add_explicit(&counters[share].value, 1, memory_order_relaxed);
+                if (task >= size) break;
+                team->kernels->run(op, team->step, first + task, scratch);
+                finished++;
+            }
+        }
+        if (finished) atomic_fetch_add_explicit(&counters[threads].value, finished, memory_order_release);
+        await_count(counters + threads, total);
+    }
+}
+
+static void *work_in_thread(void *team) {
+    work(team);
+    return NULL;
+}
+
+static void work_in_new_threads(Team *team) {
+    pthread_t helpers[team->threads];
+    int started = 0;
+    while (started < team->threads - 1 && !pthread_create(helpers + started, NULL, work_in_thread, team)) started++;
+    work(team);
+    while (started) pthread_join(helpers[--started], NULL);
+}
+
+typedef void Parallel(void (*function)(void *), void *data, unsigned threads, unsigned flags);
+
+/* `parallel` is GOMP_parallel from torch's OpenMP runtime, or NULL. Its idle threads spin, so a pool of our own
+ * would fight them for the cores. Returns 0, or -1 if memory ran out. */
+EXPORT int jetfarm_run(const Kernels *kernels, const Op *ops, int op_count, const Step *step, int threads,
+                       Parallel *parallel) {
+    size_t counter_bytes = (size_t)op_count * (threads + 1) * sizeof(Counter);
+    void *memory;
+    if (posix_memalign(&memory, 64, counter_bytes + threads * scratch_bytes(step))) return -1;
+    memset(memory, 0, counter_bytes);
+    Team team = {kernels, ops, step, op_count, threads, memory, (char *)memory + counter_bytes, 0};
+    if (parallel && threads > 1)
+        parallel(work, &team, threads, 0);
+    else
+        work_in_new_threads(&team);
+    free(memory);
+    return 0;
+}

@@ -1,0 +1,118 @@
+/* Vectors of LANES floats, in the compilers' portable notation, and the maths on them. */
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define LOG2_E 1.44269504089f
+#define LN_2 0.69314718056f
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
+typedef uint32_t word __attribute__((may_alias));
+
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+INLINE vec splat(float x) { return x - (vec){0}; }
+INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+
+INLINE vec load(const void *from) {
+    vec v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+INLINE void store(void *to, vec v) { memcpy(to, &v, sizeof v); }
+
+/* The "_upto" forms touch no more than `count` numbers, for the ends of rows. */
+INLINE vec load_upto(const float *from, int64_t count, float filler) {
+    if (__builtin_expect(count >= LANES, 1)) return load(from);
+    float lanes[LANES];
+    for (int i = 0; i < LANES; i++) lanes[i] = i < count ? from[i] : filler;
+    return load(lanes);
+}
+
+static __attribute__((noinline)) void copy_end(void *to, const void *from, int64_t bytes) {
+    if (bytes > 0) memcpy(to, from, bytes);
+}
+
+INLINE void store_upto(float *to, vec v, int64_t count) {
+    if (__builtin_expect(count >= LANES, 1)) {
+        store(to, v);
+    } else {
+        vec end = v;
+        copy_end(to, &end, count * 4);
+    }
+}
+
+INLINE ivec lane_numbers(void) {
+    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (ivec)load(numbers);
+}
+
+#if LANES == 16
+INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE float sum_of(vec v) { return _mm512_reduce_add_ps(v); }
+INLINE float max_of(vec v) { return _mm512_reduce_max_ps(v); }
+#else
+INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+
+INLINE float sum_of(vec v) {
+    float sum = 0;
+    UNROLLED for (int i = 0; i < LANES; i++) sum += v[i];
+    return sum;
+}
+
+INLINE float max_of(vec v) {
+    float max = v[0];
+    UNROLLED for (int i = 1; i < LANES; i++) max = v[i] > max ? v[i] : max;
+    return max;
+}
+#endif
+
+/* 2^f for |f| <= 1/2, to within 3e-7. */
+INLINE vec exp2_fraction(vec f) {
+    return 1.0f + f * (0.693147182f + f * (0.240223490f + f * (0.0555035711f + f * (0.00966636852f + f * 0.00133908634f))));
+}
+
+/* 2^x. NaN stays NaN, and what would be tiny is exactly 0: masked scores must vanish, and denormals are slow. */
+INLINE vec exp2_of(vec x) {
+#if LANES == 16
+    vec whole = _mm512_roundscale_ps(x, 0);
+    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-100), _CMP_NLT_UQ), exp2_fraction(x - whole), whole);
+#else
+    const float rounder = 12582912.0f; /* 1.5 * 2^23: adding it leaves the nearest integer in the low bits */
+    x = choose(x > 126.0f, splat(126), x);
+    vec shifted = x + rounder;
+    vec power = (vec)(((uvec)shifted + 127) << 23);
+    return choose(x < -100.0f, splat(0), exp2_fraction(x - (shifted - rounder)) * power);
+#endif
+}
+
+/* The natural logarithm of positive, normal numbers. */
+INLINE vec log_of(vec x) {
+    ivec exponent = ((ivec)x - 0x3f3504f3) >> 23; /* leaves a mantissa between sqrt(1/2) and sqrt(2) */
+    vec mantissa = (vec)((uvec)x - ((uvec)exponent << 23));
+    vec s = (mantissa - 1.0f) / (mantissa + 1.0f), z = s * s;
+    vec series = 2.0f + z * (2.0f / 3 + z * (2.0f / 5 + z * (2.0f / 7 + z * (2.0f / 9))));
+    return __builtin_convertvector(exponent, vec) * LN_2 + s * series;
+}
+
+INLINE hvec to_bfloat16(vec v) {
+#if BFLOAT16_DOT
+    return (hvec)_mm512_cvtneps_pbh(v);
+#else
+    uvec bits = (uvec)v;
+    return __builtin_convertvector((bits + 0x7fff + ((bits >> 16) & 1)) >> 16, hvec);
+#endif
+}
+
+/* sum + a . b in each lane, where a lane holds two bfloat16. */
+INLINE vec dot_pairs(vec sum, vec a, vec b) {
+#if BFLOAT16_DOT
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+    sum += (vec)((uvec)a << 16) * (vec)((uvec)b << 16);
+    return sum + (vec)((uvec)a & 0xffff0000) * (vec)((uvec)b & 0xffff0000);
+#endif
+}

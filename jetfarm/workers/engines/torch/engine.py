@@ -1,0 +1,169 @@
+"""The torch engine's threads: two that tokenise, and one that steps.
+
+submit ──▶ tokenising ──▶ inbox ──▶ Core.step ──▶ outbox ──▶ outputs
+"""
+
+import atexit
+import dataclasses
+import gc
+import logging
+import os
+import queue
+import sys
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from jetfarm.errors import InvalidJob
+from jetfarm.protocol import limits
+from jetfarm.protocol.bodies import ScoreBody
+from jetfarm.protocol.results import Error
+from jetfarm.workers.engines.detokenizer import Vocabulary
+from jetfarm.workers.engines.encoder import PIECE_CHARS
+from jetfarm.workers.engines.interface import Capacity, EngineFailed, EngineOptions, Output, Request
+from jetfarm.workers.engines.outbox import Outbox
+from jetfarm.workers.engines.prompts import PromptBuilder, size_of
+from jetfarm.workers.engines.torch.job import Job
+from jetfarm.workers.engines.torch.pages import PAGE_TOKENS
+from jetfarm.workers.engines.torch.scoring import ScoreJob
+
+if TYPE_CHECKING:
+    from jetfarm.workers.engines.torch.assembly import Parts
+
+log = logging.getLogger(__name__)
+
+
+class TorchEngine:
+    """Implements `Engine`. The constructor blocks while it loads the model, and raises EngineFailed if it cannot."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        self._parts = _assemble(options)
+        self._core = self._parts.core
+        self._capacity = self._parts.capacity
+        self._vocabulary = Vocabulary(self._parts.tokenizer.backend_tokenizer)
+        self._outbox = Outbox()
+        self._closed = False
+        self._lock = threading.Lock()
+        self._arriving: dict[int, bool] = {}  # requests that the core has yet to see, and whether each was aborted
+        self._inbox: queue.SimpleQueue[Job | Output | int | None] = queue.SimpleQueue()  # an int is an abort
+        # Huge prompts have a lane of their own, so that nobody else waits behind one.
+        self._lanes: list[queue.SimpleQueue[Request | None]] = [queue.SimpleQueue(), queue.SimpleQueue()]
+        self._threads = [threading.Thread(target=self._run, name="jetfarm-engine", daemon=True)]
+        for lane in self._lanes:
+            builder = PromptBuilder(self._parts.tokenizer, self._parts.bounds)
+            builder.warm_up()
+            thread = threading.Thread(target=self._tokenise, args=(lane, builder), name="jetfarm-tokens", daemon=True)
+            self._threads.append(thread)
+        for thread in self._threads:
+            thread.start()
+        atexit.register(self.close)  # a thread that is inside torch when the interpreter ends aborts the process
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        with self._lock:
+            self._arriving.update((request.id, False) for request in requests)
+        for request in sorted(requests, key=lambda request: request.priority):
+            self._lanes[size_of(request.body) > PIECE_CHARS].put(request)
+
+    def abort(self, request_id: int) -> None:
+        with self._lock:
+            if request_id in self._arriving:
+                self._arriving[request_id] = True
+            else:
+                self._inbox.put(request_id)
+
+    def capacity(self) -> Capacity:
+        return self._capacity
+
+    async def outputs(self) -> list[Output]:
+        return await self._outbox.take()
+
+    def close(self) -> None:
+        """Stop after the step in progress. Unfinished requests get no output."""
+        atexit.unregister(self.close)
+        self._closed = True
+        self._outbox.fail(EngineFailed("The engine was closed."))
+        self._inbox.put(None)
+        for lane in self._lanes:
+            lane.put(None)
+        for thread in self._threads:
+            thread.join(timeout=5)  # a hung step must not keep the process from ending
+
+    def _tokenise(self, lane: "queue.SimpleQueue[Request | None]", builder: PromptBuilder) -> None:
+        while (request := lane.get()) is not None and not self._closed:
+            try:
+                self._inbox.put(self._prepare(request, builder))
+            except InvalidJob as error:
+                self._inbox.put(Output(request.id, done=True, error=Error(error.code, str(error))))
+            except Exception as error:  # whatever one job does to the tokenizer costs that job alone
+                log.exception("Cannot prepare a job")
+                message = f"The job could not be tokenised: {error!r}"[: limits.ERROR_CHARS]
+                self._inbox.put(Output(request.id, done=True, error=Error("engine_error", message)))
+
+    def _prepare(self, request: Request, builder: PromptBuilder) -> Job:
+        from jetfarm.workers.engines.torch.generation import GenerationJob
+
+        if isinstance(request.body, ScoreBody):
+            return ScoreJob(request, builder.scoring(request.tenant, request.body))
+        for choice in request.resume:
+            builder.check_tokens(choice.token_ids, "The stream to resume")
+        prompt = builder.generation(request.tenant, request.body)
+        return GenerationJob(request, request.body, prompt, self._vocabulary, self._parts.end_tokens)
+
+    def _run(self) -> None:
+        import torch
+
+        try:
+            torch.set_num_threads(self._parts.threads)
+            with torch.inference_mode():
+                while not self._closed:
+                    self._publish(self._receive(wait=self._core.scheduler.idle))
+                    if not self._core.scheduler.idle:
+                        self._publish(self._core.step())
+        except Exception as error:
+            log.exception("The engine failed")
+            self._outbox.fail(EngineFailed(f"The engine failed: {error!r}. Restart the worker."))
+
+    def _receive(self, wait: bool) -> list[Output]:
+        outputs: list[Output] = []
+        while wait or not self._inbox.empty():
+            message, wait = self._inbox.get(), False
+            if isinstance(message, int):
+                outputs += self._core.abort(message)
+            elif message is not None:
+                with self._lock:
+                    aborted = self._arriving.pop(message.id if isinstance(message, Job) else message.request_id, False)
+                if isinstance(message, Job):
+                    outputs += self._core.add(message) + (self._core.abort(message.id) if aborted else [])
+                else:
+                    outputs.append(message)
+        return outputs
+
+    def _publish(self, outputs: list[Output]) -> None:
+        """The capacity first, so that whoever sees an output sees its effect."""
+        scheduler = self._core.scheduler
+        self._capacity = dataclasses.replace(
+            self._capacity,
+            kv_used_tokens=min(scheduler.pool.held * PAGE_TOKENS, self._capacity.kv_tokens),
+            preemptions=scheduler.preemptions,
+            **dataclasses.asdict(self._core.counters),
+        )
+        self._outbox.put(outputs)
+
+
+def _assemble(options: EngineOptions) -> "Parts":
+    """Importing torch and transformers makes half a million objects that never die.
+
+    Collecting among them would slow the start, and later stall a step now and then.
+    """
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the model's
+    first, collecting = "jetfarm.workers.engines.torch.assembly" not in sys.modules, gc.isenabled()
+    gc.disable()
+    try:
+        from jetfarm.workers.engines.torch.assembly import assemble
+
+        return assemble(options)
+    finally:
+        if first:
+            gc.freeze()
+        if collecting:
+            gc.enable()

@@ -1,0 +1,81 @@
+"""Puts a batch through the model: transformers' definition, with our attention and packed weights swapped in."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from jetfarm.workers.engines.torch.attention import Attention, NativeAttention, ReferenceAttention, Shape
+from jetfarm.workers.engines.torch.batch import Batch
+from jetfarm.workers.engines.torch.fused import FusedLayers, can_fuse
+from jetfarm.workers.engines.torch.hardware import Hardware
+from jetfarm.workers.engines.torch.linear import NativeLinear, PackedLinear, Packer, TiedEmbedding
+from jetfarm.workers.engines.torch.memory import lazy_zeros
+
+_LOGIT_BYTES = 32 << 20
+
+
+class Runner:
+    def __init__(self, model: Any, shape: Shape, hardware: Hardware, pages: int, max_rows: int) -> None:
+        """Takes the model apart."""
+        kernels, self._device = hardware.kernels, hardware.device
+        self.attention: Attention = (
+            NativeAttention(shape, pages, kernels)
+            if kernels
+            else ReferenceAttention(shape, pages, hardware.dtype, hardware.device)
+        )
+        self._decoder = model.to(self._device).base_model
+        packer = Packer(kernels if hardware.native_products else None)
+        self._head = _pack_head(model, packer)
+        self._fused = False
+        if isinstance(self.attention, NativeAttention) and kernels and kernels.dtype == hardware.dtype:
+            self._fused = can_fuse(model.config)
+            if self._fused:
+                layers = FusedLayers(self._decoder.layers, self.attention, kernels, packer, max_rows)
+                self._decoder.layers = nn.ModuleList([layers])
+        if self._device.type == "cpu":
+            _pack_linears(self._decoder, packer)
+        rows = min(max_rows, max(48, _LOGIT_BYTES // (4 * self._head.outputs)))
+        self._logits = lazy_zeros((rows, self._head.outputs), torch.float32, self._device)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Run the decoder, filling the KV cache. Returns the hidden states of the rows that need logits."""
+        self.attention.begin(batch)
+        hidden: Tensor = self._decoder(
+            input_ids=self._tensor(batch.tokens)[None],
+            position_ids=self._tensor(batch.positions)[None],
+            use_cache=False,
+            return_dict=True,
+            paged=self.attention,
+        ).last_hidden_state[0]
+        return hidden if self._fused else hidden[self._tensor(batch.logit_rows)]
+
+    def logits(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Float32 logits in pieces of bounded size, each with its rows. A piece is overwritten by the next."""
+        pieces = -(-len(hidden) // len(self._logits))
+        for piece in range(pieces):
+            rows = slice(len(hidden) * piece // pieces, len(hidden) * (piece + 1) // pieces)
+            logits = self._logits[: rows.stop - rows.start]
+            self._head.project(hidden[rows], logits)
+            yield rows, logits
+
+    def _tensor(self, numbers: Any) -> Tensor:
+        return torch.from_numpy(numbers).to(self._device, torch.int64)
+
+
+def _pack_head(model: Any, packer: Packer) -> PackedLinear:
+    head = model.get_output_embeddings()
+    tied = head.weight.data_ptr() == model.get_input_embeddings().weight.data_ptr()
+    packed = packer.pack([head], shared=tied and not packer.is_native(head.weight))
+    if tied and isinstance(packed, NativeLinear):
+        model.set_input_embeddings(TiedEmbedding(packed))
+    return packed
+
+
+def _pack_linears(decoder: nn.Module, packer: Packer) -> None:
+    for parent in list(decoder.modules()):
+        for name, child in list(parent.named_children()):
+            if isinstance(child, nn.Linear | Conv1D):
+                setattr(parent, name, packer.pack([child]))
