@@ -1,0 +1,79 @@
+"""JOBS: publishing to a lane, and finding and pulling the lanes that have work."""
+
+import time
+
+import msgspec
+
+from jetfarm.broker import consumers, jetstream
+from jetfarm.broker.connection import Connection, Retries
+from jetfarm.broker.jetstream import ConsumerInfo, Reply
+from jetfarm.errors import QueueFull
+from jetfarm.protocol.jobs import Job
+from jetfarm.protocol.subjects import Lane, short_hash
+
+IDLE_CONSUMER_S = 3600.0
+WAKE_EVERY_S = 60.0
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class Publisher:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._woken: set[Lane] = set()
+        self._woken_s = 0.0
+
+    async def publish(self, lane: Lane, key: str, job: Job, full_wait_s: float | None) -> None:
+        """Returns once the job is accepted. While the queue is full it waits, for ever if `full_wait_s` is None."""
+        subject, data = self._connection.names.job(lane), _encode(job)
+        retries = Retries(self._connection, full_wait_s)
+        while True:
+            try:
+                await jetstream.append(self._connection, subject, data, {"Nats-Msg-Id": key})
+                break
+            except jetstream.StreamFull as error:
+                await retries.pause(
+                    QueueFull(
+                        f"The queue is full ({error.description}), so the job {job.id!r} was not accepted. "
+                        "Try later, add workers, or raise streams.jobs_mb or streams.lane_jobs."
+                    )
+                )
+        await self._wake(lane)
+
+    async def _wake(self, lane: Lane) -> None:
+        """Dispatchers look for new lanes once a second; this spares a first job that wait."""
+        if time.monotonic() - self._woken_s > WAKE_EVERY_S:
+            self._woken, self._woken_s = set(), time.monotonic()
+        if lane not in self._woken:
+            self._woken.add(lane)
+            await self._connection.send(self._connection.names.wake(lane))
+
+
+async def subjects_in_use(connection: Connection) -> dict[str, int]:
+    """Stored jobs by subject. After a crash 2.9.10 also counts some that were acknowledged."""
+    return (await jetstream.stream_info(connection, connection.names.jobs_stream, ">")).state.subjects
+
+
+def consumer_name(lane: Lane) -> str:
+    return f"{lane.priority}-{short_hash(lane.model, lane.tenant)}"
+
+
+async def declare_lane(connection: Connection, lane: Lane, ack_wait_s: float) -> ConsumerInfo:
+    # One literal filter each: 2.9.10 accepts some overlapping filters and then delivers to both.
+    names = connection.names
+    return await consumers.declare_durable(
+        connection, names.jobs_stream, consumer_name(lane), names.job(lane), ack_wait_s, IDLE_CONSUMER_S
+    )
+
+
+async def lane_info(connection: Connection, lane: Lane) -> ConsumerInfo | None:
+    return await jetstream.consumer_info(connection, connection.names.jobs_stream, consumer_name(lane))
+
+
+async def forget_lane(connection: Connection, lane: Lane) -> None:
+    """Delete the consumer, so that the next one delivers whatever the stream still holds."""
+    try:
+        await jetstream.api(connection, f"CONSUMER.DELETE.{connection.names.jobs_stream}.{consumer_name(lane)}", Reply)
+    except jetstream.ApiError as error:
+        if error.code != jetstream.CONSUMER_NOT_FOUND:
+            raise

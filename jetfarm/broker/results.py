@@ -1,0 +1,135 @@
+"""RESULTS: written once by whoever holds a job, and read by its tenant and the ledger."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator
+
+import msgspec
+
+from jetfarm.broker import consumers, jetstream, objects
+from jetfarm.broker.connection import Connection
+from jetfarm.errors import BrokerUnavailable, ResultsLost
+from jetfarm.protocol import limits
+from jetfarm.protocol.money import Usage
+from jetfarm.protocol.results import Choice, Error, Result
+
+RECHECK_S = 2.0
+
+decode = msgspec.msgpack.Decoder(Result).decode
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class Cursor(msgspec.Struct, frozen=True):
+    """A place in RESULTS. The time lets a subscriber whose run is quiet show that it missed nothing."""
+
+    seq: int = 0
+    until_ns: int = 0
+
+
+async def store(connection: Connection, key: str, result: Result) -> bool:
+    """First writer wins. False means that the job had a result already, perhaps from an earlier try of this call."""
+    data = _encode(result)
+    if len(data) > limits.RESULT_BYTES:
+        error = Error("too_large", f"The result is {len(data):,} bytes, and the limit is {limits.RESULT_BYTES:,}.")
+        data = _encode(
+            msgspec.structs.replace(result, status="error", error=error, choices=[], usage=Usage(), cost_nanos=0)
+        )
+    elif len(data) > limits.INLINE_BYTES:
+        ref = await objects.put(connection, result.tenant, _encode(result.choices))
+        data = _encode(msgspec.structs.replace(result, choices=[], ref=ref))
+    return await jetstream.append_after(connection, connection.names.result(result.tenant, key), data, 0) is not None
+
+
+async def stored(connection: Connection, tenant: str, key: str) -> Result | None:
+    """The leader's word on whether a job has ended. A large result comes without its choices."""
+    message = await jetstream.last_message(
+        connection, connection.names.results_stream, connection.names.result(tenant, key)
+    )
+    return decode(message.data) if message else None
+
+
+async def peek(connection: Connection, tenant: str, key: str) -> Result | None:
+    data = await jetstream.peek(connection, connection.names.results_stream, connection.names.result(tenant, key))
+    return await _whole(connection, decode(data)) if data else None
+
+
+async def _whole(connection: Connection, result: Result) -> Result:
+    if result.ref is None:
+        return result
+    data = await objects.get(connection, result.tenant, result.ref, limits.RESULT_BYTES)
+    return msgspec.structs.replace(result, choices=msgspec.msgpack.decode(data, type=list[Choice]), ref=None)
+
+
+async def wait(connection: Connection, tenant: str, key: str) -> Result:
+    """Wait for the server's announcement, and look again now and then in case it was missed."""
+    announced: asyncio.Queue[bytes] = asyncio.Queue()
+    async with connection.listen(
+        connection.names.done(tenant, key), lambda message: announced.put_nowait(message.data)
+    ):
+        pause_s = 0.1  # short at first, in case a replica that lags answered the first look
+        while True:
+            if result := await peek(connection, tenant, key):
+                return result
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(pause_s):
+                    data = await announced.get()
+                return await _whole(connection, decode(data))
+            pause_s = min(pause_s * 4, RECHECK_S)
+
+
+async def subscribe(
+    connection: Connection, tenant: str, run: str | None, name: str | None, *, follow: bool, skip_lost: bool
+) -> AsyncGenerator[Result, None]:
+    """Results in the order stored. With a `name`, the place is saved each time the next one is asked for."""
+    names = connection.names
+    saved = None if name is None else names.cursor(tenant, run, name)
+    cursor = (saved and await _read_cursor(connection, saved)) or await horizon(connection)
+    saved_ns = 0
+
+    async def move(to: Cursor, *, save: bool = True) -> None:
+        nonlocal cursor, saved_ns
+        cursor = to
+        if saved and save:
+            await jetstream.append(connection, saved, _encode(to))
+            saved_ns = to.until_ns
+
+    async with consumers.reading(connection, names.results_stream, names.results(tenant, run), cursor.seq) as reader:
+        while True:
+            asked_ns = time.time_ns()
+            messages = await reader.read()
+            # After the read: the ledger moves the horizon before it purges, so a gap in these shows there.
+            if not skip_lost and time.time_ns() - cursor.until_ns > consumers.NS:
+                _check_not_overtaken(cursor, await horizon(connection))
+            for message in messages:
+                yield await _whole(connection, decode(message.data))
+                await move(Cursor(message.seq, max(message.stored_ns, cursor.until_ns)))
+            if reader.caught_up:
+                idle = Cursor(cursor.seq, max(asked_ns, cursor.until_ns))
+                await move(idle, save=not follow or asked_ns - saved_ns > 10 * consumers.NS)
+                if not follow:
+                    return
+            elif not messages and connection.closed.is_set():
+                raise BrokerUnavailable("The connection to NATS is closed.")
+
+
+def _check_not_overtaken(cursor: Cursor, purged: Cursor) -> None:
+    if cursor.seq < purged.seq and cursor.until_ns < purged.until_ns:
+        raise ResultsLost(
+            "This subscription fell behind retention, so results that it had not read may be gone. "
+            "Pass skip_lost=True to go on from the oldest one kept; the ledger still lists every job."
+        )
+
+
+async def horizon(connection: Connection) -> Cursor:
+    """The newest result that retention has removed, or is about to."""
+    return await _read_cursor(connection, connection.names.horizon) or Cursor()
+
+
+async def move_horizon(connection: Connection, to: Cursor) -> None:
+    await jetstream.append(connection, connection.names.horizon, _encode(to))
+
+
+async def _read_cursor(connection: Connection, subject: str) -> Cursor | None:
+    data = await jetstream.peek(connection, connection.names.cursors_stream, subject)
+    return msgspec.msgpack.decode(data, type=Cursor) if data else None
