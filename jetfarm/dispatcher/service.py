@@ -1,0 +1,320 @@
+"""The dispatcher's shell: it feeds messages and the time to the planners, and carries out their answers."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections import Counter, deque
+from collections.abc import Coroutine
+
+from jetfarm.broker import consumers, custody, jetstream, jobs, objects, signals, streams
+from jetfarm.broker.cancels import Cancels
+from jetfarm.broker.connection import Connection, NoResponders
+from jetfarm.broker.jetstream import Stored
+from jetfarm.config import MIB, Config
+from jetfarm.dispatcher.admission import Admission
+from jetfarm.dispatcher.election import Election
+from jetfarm.dispatcher.feed import Feed
+from jetfarm.dispatcher.planner import CRASHES_ALONE, Planner
+from jetfarm.dispatcher.window import Entry
+from jetfarm.errors import BrokerUnavailable, InvalidJob, JetfarmError
+from jetfarm.protocol.fleet import Batch, Fleet, Heartbeat, Lease, Receipt, Ticket
+from jetfarm.protocol.subjects import Lane, unescape
+from jetfarm.protocol.transcript import CANCELLED, EXPIRED, Ending, failure
+from jetfarm.tasks import Tasks
+
+log = logging.getLogger(__name__)
+
+TICK_S = 0.25
+SURVEY_S = 1.0
+IDLE_LANE_S = 300.0
+MOST_LANES = 10_000
+LEAST_LANE_WINDOW = 4
+WINDOW_BYTES = 64 * MIB
+RESULTS_FULL = 0.95  # the rest is for the jobs that workers hold
+TWIN_WAIT_S = 2.0
+
+POISON = failure("worker_crashed", f"The job crashed or hung {CRASHES_ALONE} workers while it ran alone on them.")
+
+
+class Dispatcher:
+    def __init__(self, connection: Connection, config: Config) -> None:
+        self.name = secrets.token_hex(6)
+        self.started = asyncio.Event()
+        self.counts: Counter[str] = Counter()
+        self._connection = connection
+        self._config = config
+        self._admission = Admission(connection, config)
+        self._cancels = Cancels(connection)
+        self._election = Election(self.name)
+        self._planners: dict[str, Planner] = {}
+        self._feeds: dict[Lane, Feed] = {}
+        self._busy: dict[Lane, set[str]] = {}  # the ack subjects of deliveries being admitted or ended
+        self._buckets: set[str] = set()
+        self._failures: deque[Lease] = deque(maxlen=16)
+        self._results_full = False
+        self._leaving = False
+        self._sweep_due = False
+        self._changed = asyncio.Event()
+        self._tasks = Tasks()
+
+    async def run(self, stop: asyncio.Event) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            await stack.enter_async_context(self._tasks)
+            self._tasks.spawn(self._start(stack))
+            await stop.wait()
+            await self._leave()
+
+    def fleet(self) -> Fleet:
+        workers = [seat.lease for planner in self._planners.values() for seat in planner.seats.values()]
+        return Fleet(self._election.members, workers, list(self._failures), self._results_full)
+
+    async def _start(self, stack: contextlib.AsyncExitStack) -> None:
+        connection, names = self._connection, self._connection.names
+        await streams.declare_streams(connection, self._config.streams)
+        self._tasks.spawn(self._cancels.follow(self._sweep))
+        await self._cancels.loaded.wait()
+        for listener in (
+            signals.hearing(connection, names.leases, Lease, self._on_lease),
+            signals.hearing(connection, names.dispatchers, Heartbeat, self._on_heartbeat),
+            signals.noticing(connection, names.under("wake.*.*.*"), self._on_wake),
+            signals.noticing(connection, names.under("why.*.*.*"), self._on_why),
+            signals.noticing(connection, names.under("bucket.*"), self._on_bucket_request),
+            signals.noticing(connection, names.status, lambda _, reply: self._reply(reply, self.fleet())),
+        ):
+            await stack.enter_async_context(listener)
+        await signals.announce(connection, names.roll_call)
+        await signals.announce(connection, names.dispatchers, Heartbeat(self.name))
+        await asyncio.sleep(0.05)  # for the answers, so that a standby does not begin by taking the leader's jobs
+        for loop in (self._tick, self._survey, self._dispatch):
+            self._tasks.spawn(loop())
+        self.started.set()
+
+    async def _leave(self) -> None:
+        """Hand everything back at once, so that a standby need not wait for timeouts."""
+        self._leaving = True
+        await signals.announce(self._connection, self._connection.names.dispatchers, Heartbeat(self.name, leaving=True))
+        self._tasks.cancel()
+        await consumers.nak(self._connection, self._custody())
+
+    def _custody(self) -> list[str]:
+        waiting = [ticket.ack_subject for planner in self._planners.values() for ticket in planner.custody()]
+        return waiting + [subject for busy in self._busy.values() for subject in busy]
+
+    def _planner(self, model: str) -> Planner:
+        if model not in self._planners:
+            weights = {tenant: settings.weight for tenant, settings in self._config.tenants.items()}
+            self._planners[model] = Planner(self._config.dispatcher, weights, f"{self.name}.{secrets.token_hex(4)}")
+        return self._planners[model]
+
+    def _on_lease(self, lease: Lease, _: str) -> None:
+        if lease.state == "failed":
+            log.warning("The worker %s stopped: %s", lease.worker, lease.reason)
+            self._failures.append(lease)
+        self._planner(lease.model).hear(lease, time.monotonic())
+        self._changed.set()
+
+    def _on_heartbeat(self, heartbeat: Heartbeat, _: str) -> None:
+        if not heartbeat.leaving and heartbeat.dispatcher not in self._election.members:
+            self._reply(self._connection.names.dispatchers, Heartbeat(self.name))
+        self._election.hear(heartbeat, time.monotonic())
+
+    def _on_wake(self, subject: str, _: str) -> None:
+        with contextlib.suppress(InvalidJob):
+            self._feed(Lane.of_subject(subject))
+
+    def _on_why(self, subject: str, reply: str) -> None:
+        with contextlib.suppress(InvalidJob):
+            lane = Lane.of_subject(subject)
+            if reply.startswith(f"{self._connection.names.inbox(lane.tenant)}."):  # never publish where a tenant says
+                self._reply(reply, self.fleet().why_waiting(lane.model))
+
+    def _on_bucket_request(self, subject: str, _: str) -> None:
+        with contextlib.suppress(InvalidJob):
+            tenant = Lane("bulk", "-", unescape(subject.rpartition(".")[2])).tenant
+            if tenant not in self._buckets:
+                self._buckets.add(tenant)
+                self._tasks.spawn(self._declare_bucket(tenant))
+
+    async def _declare_bucket(self, tenant: str) -> None:
+        try:
+            await objects.declare_bucket(self._connection, tenant, self._config.streams)
+        except JetfarmError as error:  # no room for one tenant's bucket must not stop the others
+            log.error("%s", error)
+            await asyncio.sleep(5)
+        finally:
+            self._buckets.remove(tenant)
+
+    def _reply(self, subject: str, message: object) -> None:
+        if subject:
+            self._tasks.spawn(signals.announce(self._connection, subject, message))
+
+    def _feed(self, lane: Lane) -> Feed | None:
+        if lane not in self._feeds and len(self._feeds) < MOST_LANES and self._leads(lane.model):
+            feed = Feed(self._connection, lane, self._config.streams.ack_wait_s, self._room, self._on_delivery)
+            self._feeds[lane] = feed
+            self._tasks.spawn(self._run_feed(feed))
+        return self._feeds.get(lane)
+
+    async def _run_feed(self, feed: Feed) -> None:
+        try:
+            await feed.run()
+        except jetstream.ApiError as error:  # the next survey starts it again
+            log.warning("Cannot read the lane %s: %s", feed.lane.tokens, error)
+        finally:
+            del self._feeds[feed.lane]
+
+    def _leads(self, model: str) -> bool:
+        return not self._leaving and self._election.leads(model)
+
+    def _room(self, lane: Lane) -> int:
+        """Lanes with backlog share the window equally. Pulling waits until it is worth a round trip."""
+        window = self._planner(lane.model).window
+        held = window.count(lane) + len(self._busy.get(lane, ()))
+        share = max(self._config.dispatcher.window_jobs // max(window.lanes, 1), LEAST_LANE_WINDOW)
+        if window.bytes > WINDOW_BYTES:
+            share = LEAST_LANE_WINDOW
+        return share - held if held <= share * 3 // 4 else 0
+
+    def _on_delivery(self, lane: Lane, delivery: Stored) -> None:
+        self._hold(lane, delivery.ack_subject, self._admit(lane, delivery))
+
+    def _hold(self, lane: Lane, ack_subject: str, work: Coroutine[None, None, None]) -> None:
+        """Keep a delivery alive, and counted against the window, while `work` sees to it."""
+
+        async def holding() -> None:
+            try:
+                await work
+            finally:
+                busy.discard(ack_subject)
+                if not busy and self._busy.get(lane) is busy:
+                    del self._busy[lane]
+                self._changed.set()
+
+        busy = self._busy.setdefault(lane, set())
+        busy.add(ack_subject)
+        self._tasks.spawn(holding())
+
+    async def _admit(self, lane: Lane, delivery: Stored) -> None:
+        self.counts["deliveries"] += 1
+        entry = await self._admission.admit(lane, delivery)
+        if entry is None:
+            return
+        planner = self._planner(lane.model)
+        if planner.is_poison(entry.ticket):
+            await self._end(entry, POISON)
+        elif not planner.add(entry):
+            await consumers.nak(self._connection, [delivery.ack_subject], TWIN_WAIT_S)
+        elif self._verdict(entry.ticket):
+            self._sweep_due = True
+
+    def _verdict(self, ticket: Ticket) -> Ending | None:
+        if self._cancels.covers(ticket):
+            return CANCELLED
+        return EXPIRED if ticket.deadline is not None and ticket.deadline <= time.time() else None
+
+    def _sweep(self) -> None:
+        """End the waiting jobs that are cancelled or past their deadline."""
+        self._sweep_due = False
+        for planner in self._planners.values():
+            for entry in planner.remove(lambda ticket: self._verdict(ticket) is not None):
+                self._hold(
+                    entry.lane, entry.ticket.ack_subject, self._end(entry, self._verdict(entry.ticket) or EXPIRED)
+                )
+
+    async def _end(self, entry: Entry, ending: Ending) -> None:
+        await custody.end_early(self._connection, entry.ticket, ending)
+        self._planner(entry.lane.model).forget(entry.ticket)
+
+    async def _dispatch(self) -> None:
+        while True:
+            self._changed.clear()
+            if self._sweep_due:
+                self._sweep()
+            now_s, due = time.monotonic(), []
+            for model, planner in list(self._planners.items()):
+                if not self._leads(model):
+                    planner.resign()
+                elif not self._results_full and self._connection.connected:
+                    for worker, batch in planner.plan(now_s):
+                        self._tasks.spawn(self._send(planner, worker, batch))
+                    due.append(planner.next_due_s())
+                await self._give_back(planner)
+            for feed in self._feeds.values():
+                feed.nudge()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(min((max(s - now_s, 0.001) for s in due if s is not None), default=None)):
+                    await self._changed.wait()
+
+    async def _give_back(self, planner: Planner) -> None:
+        entries, planner.returned = planner.returned, []
+        for entry in entries:
+            if feed := self._feeds.get(entry.lane):
+                feed.recall([entry.ticket.seq])
+        await consumers.nak(self._connection, (entry.ticket.ack_subject for entry in entries))
+
+    async def _send(self, planner: Planner, worker: str, batch: Batch) -> None:
+        """Repeat the batch until the worker answers or lapses. It knows a repeat by its id."""
+        self.counts["batches"] += 1
+        first = True
+        while planner.in_flight(worker, batch):
+            try:
+                receipt = await signals.ask(self._connection, self._connection.names.batches(worker), batch, Receipt)
+                planner.answered(worker, batch, receipt, time.monotonic())
+            except BrokerUnavailable as error:
+                if first and isinstance(error, NoResponders):
+                    planner.unheard(worker, batch)
+                else:
+                    await asyncio.sleep(TICK_S)
+            first = False
+        self._changed.set()
+
+    async def _tick(self) -> None:
+        connection = self._connection
+        ticked_s = kept_s = time.monotonic()
+        while True:
+            now_s = time.monotonic()
+            deaf = not connection.connected or now_s - ticked_s > 4 * TICK_S
+            ticked_s = now_s
+            self._expire(now_s, deaf=deaf)
+            self._sweep()
+            for feed in self._feeds.values():
+                feed.tick()
+            self._changed.set()
+            await signals.announce(connection, connection.names.dispatchers, Heartbeat(self.name))
+            if now_s - kept_s >= self._config.streams.ack_wait_s / 4:
+                kept_s = now_s
+                await consumers.keep_alive(connection, self._custody())
+            await asyncio.sleep(TICK_S)
+
+    def _expire(self, now_s: float, *, deaf: bool) -> None:
+        if not deaf:
+            self._election.expire(now_s)
+        fed = {lane.model for lane in self._feeds}
+        for model, planner in list(self._planners.items()):
+            if deaf:
+                planner.excuse(now_s)
+            for lease in planner.expire(now_s):
+                self.counts["lapses"] += 1
+                log.warning("The lease of the worker %s lapsed; its jobs go back to the queue.", lease.worker)
+            if planner.empty and model not in fed:
+                del self._planners[model]
+        for feed in self._feeds.values():
+            if not self._leads(feed.lane.model) or (not feed.stored and now_s - feed.active_s > IDLE_LANE_S):
+                feed.stop()
+
+    async def _survey(self) -> None:
+        """Find the lanes that have jobs, and see whether RESULTS has room for theirs."""
+        while True:
+            fill = (await jetstream.stream_info(self._connection, self._connection.names.results_stream)).fill
+            self._results_full = fill >= RESULTS_FULL
+            stored = await jobs.subjects_in_use(self._connection)
+            for feed in self._feeds.values():
+                feed.stored = stored.get(self._connection.names.job(feed.lane), 0)
+            for subject in stored:
+                try:
+                    self._feed(Lane.of_subject(subject))
+                except InvalidJob as error:
+                    await self._admission.clear_misaddressed(subject, error)
+            await asyncio.sleep(SURVEY_S)

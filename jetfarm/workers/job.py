@@ -1,0 +1,93 @@
+"""One job in a worker's custody, from its ticket to its stored result."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from jetfarm.broker import custody, objects
+from jetfarm.broker.connection import Connection
+from jetfarm.broker.tokens import Fenced, TokenLog
+from jetfarm.errors import InvalidJob
+from jetfarm.protocol import jobs, limits
+from jetfarm.protocol.bodies import Body, parse_body
+from jetfarm.protocol.fleet import Ticket
+from jetfarm.protocol.results import Chunk
+from jetfarm.protocol.subjects import PRIORITIES
+from jetfarm.protocol.transcript import CANCELLED, Ending, Meter, Transcript, failure
+from jetfarm.workers.engines.interface import Output, Request
+
+# Between appends to a job's log, for each stream that the worker serves: about 2,000 appends a second in all.
+APPEND_GAP_S = 0.0005
+
+
+class HeldJob:
+    def __init__(self, connection: Connection, worker: str, ticket: Ticket, request_id: int) -> None:
+        self.ticket = ticket
+        self.request_id = request_id
+        self.verdict: Ending | None = None  # set when the job is cancelled or passes its deadline
+        self._connection = connection
+        self._worker = worker
+        self._chunks: list[Chunk] = []
+        self._latest = Output(request_id)
+        self._news = asyncio.Event()
+
+    def report(self, output: Output) -> None:
+        """Take the engine's news. What comes while an append is under way is coalesced into the next."""
+        self._chunks += output.chunks
+        self._latest = output
+        self._news.set()
+
+    async def run(self, submit: Callable[[Request], None], streams: Callable[[], int]) -> None:
+        """Returns once the delivery is acknowledged, or once another holder has taken the job over."""
+        connection, ticket = self._connection, self.ticket
+        try:
+            body = await self._body()
+        except InvalidJob as error:
+            return await custody.end_early(connection, ticket, failure(error.code, str(error)))
+        token_log = None
+        if ticket.stream and (token_log := await custody.take_over(connection, ticket)) is None:
+            return None
+        if self.verdict:
+            return await custody.end_early(connection, ticket, self.verdict)
+        transcript = token_log.transcript if token_log else Transcript()
+        priority = PRIORITIES.index(ticket.priority)
+        submit(Request(self.request_id, ticket.tenant, priority, body, ticket.stream, transcript.choices()))
+        with contextlib.suppress(Fenced):
+            ending = await self._relay(transcript, token_log, streams)
+            await custody.finish(connection, ticket, transcript, ending)
+        return None
+
+    async def _body(self) -> Body:
+        data, ref = self.ticket.body, self.ticket.body_ref
+        if ref is None:
+            return parse_body(self.ticket.kind, jobs.decode_map(data))
+        data = await objects.get(self._connection, self.ticket.tenant, ref, limits.BODY_BYTES)
+        return jobs.checked_body(self.ticket.model, self.ticket.kind, jobs.decode_map(data))[0]
+
+    async def _relay(self, transcript: Transcript, token_log: TokenLog | None, streams: Callable[[], int]) -> Ending:
+        earlier = transcript.meter
+        while True:
+            await self._news.wait()
+            self._news.clear()
+            chunks, self._chunks, output = self._chunks, [], self._latest
+            # The prompt is charged as the first worker found it: computing it again is our cost.
+            first = earlier if earlier.prompt_tokens else output
+            meter = Meter(first.prompt_tokens, first.cached_tokens, earlier.worker_us + round(output.busy_s * 1e6))
+            ending = self._ending(output) if output.done else None
+            if token_log:
+                await token_log.append(chunks, meter, ending)
+            else:
+                transcript.add(chunks)
+                transcript.meter = meter
+            if ending:
+                return ending
+            if token_log:
+                await asyncio.sleep(streams() * APPEND_GAP_S)
+
+    def _ending(self, output: Output) -> Ending:
+        if output.error:
+            return Ending("error", output.error, worker=self._worker)
+        if output.aborted:
+            verdict = self.verdict or CANCELLED
+            return Ending(verdict.status, verdict.error, worker=self._worker)
+        return Ending("ok", scores=output.scores, worker=self._worker)

@@ -1,0 +1,269 @@
+"""The worker loop: it leases its engine's capacity, takes custody of batches, and sees each job to its end."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import secrets
+import socket
+import time
+from collections import deque
+
+from jetfarm.broker import consumers, signals
+from jetfarm.broker.cancels import Cancels
+from jetfarm.broker.connection import Connection
+from jetfarm.config import Config
+from jetfarm.protocol.fleet import Batch, Lease, LeaseState, Receipt, Ticket
+from jetfarm.protocol.transcript import CANCELLED, EXPIRED
+from jetfarm.tasks import Tasks
+from jetfarm.workers.engines.interface import Engine, EngineFailed, Output, Request
+from jetfarm.workers.job import HeldJob
+
+log = logging.getLogger(__name__)
+
+TICK_S = 0.2
+RENEWALS_PER_LEASE = 5
+LEASE_GAP_S = 0.005
+SPARE_SLOTS = 0.25  # jobs held beyond the engine's slots, so that it never waits for a round trip
+MOST_ENGINE_ERRORS = 20  # in a row
+
+
+class Worker:
+    def __init__(self, connection: Connection, config: Config, model: str, engine: Engine) -> None:
+        self.name = secrets.token_hex(6)
+        self.started = asyncio.Event()
+        self.state: LeaseState = "serving"
+        self._connection = connection
+        self._config = config
+        self._model = model
+        self._engine = engine
+        self._host = socket.gethostname()
+        self._cancels = Cancels(connection)
+        self._tasks = Tasks()
+        self._held: dict[int, tuple[HeldJob, asyncio.Task[None]]] = {}  # by JOBS sequence
+        self._by_request: dict[int, HeldJob] = {}
+        self._in_engine: set[int] = set()
+        self._unsubmitted: list[Request] = []
+        self._request_ids = itertools.count()
+        self._serials = itertools.count(1)
+        self._accepted: deque[str] = deque(maxlen=64)
+        self._changed = asyncio.Event()
+        self._emptied = asyncio.Event()
+        self._alone = False
+        self._epoch = self._slots = self._tokens = self._streams = self._jobs = self._engine_errors = 0
+        self._awake_s = time.monotonic()
+
+    async def run(self, stop: asyncio.Event, at_once: asyncio.Event | None = None) -> None:
+        """Serve until `stop`, then drain; `at_once` cuts the grace period short. Raises EngineFailed."""
+        connection, names = self._connection, self._connection.names
+        try:
+            async with (
+                self._tasks,
+                signals.hearing(connection, names.batches(self.name), Batch, self._on_batch),
+                signals.noticing(connection, names.roll_call, lambda *_: self._changed.set()),
+            ):
+                self._tasks.spawn(self._start())
+                await stop.wait()
+                await self._drain(at_once or asyncio.Event())
+        except EngineFailed as error:
+            # No nak: the dispatcher hands these jobs back, and counts the crash against each.
+            self.state = "failed"
+            await signals.announce(connection, names.leases, self.lease(str(error)))
+            raise
+
+    def lease(self, reason: str = "") -> Lease:
+        capacity = self._engine.capacity()
+        slots = capacity.slots + int(capacity.slots * SPARE_SLOTS)
+        taking = self.state == "serving" and not (self._alone and self._held)
+        return Lease(
+            worker=self.name,
+            model=self._model,
+            serial=next(self._serials),
+            epoch=self._epoch,
+            ttl_s=self._config.worker.lease_s,
+            state=self.state,
+            reason=reason,
+            kinds=capacity.kinds,
+            context_tokens=capacity.context_tokens,
+            slots=slots,
+            kv_tokens=capacity.kv_tokens,
+            free_slots=slots - self._slots if taking else 0,
+            free_tokens=capacity.kv_tokens - self._tokens if taking else 0,
+            held=list(self._held),
+            tokens_per_s=(capacity.prefill_tokens + capacity.decode_tokens) / (capacity.busy_s or 1),
+            host=self._host,
+            pid=os.getpid(),
+            dtype=capacity.dtype,
+            weight_bytes=capacity.weight_bytes,
+            kv_bytes=capacity.kv_bytes,
+            jobs=self._jobs,
+            prefill_tokens=capacity.prefill_tokens,
+            decode_tokens=capacity.decode_tokens,
+            drafted_tokens=capacity.drafted_tokens,
+            accepted_tokens=capacity.accepted_tokens,
+            preemptions=capacity.preemptions,
+        )
+
+    async def _start(self) -> None:
+        self._tasks.spawn(self._cancels.follow(self._judge_all))
+        await self._cancels.loaded.wait()
+        self._awake_s = time.monotonic()
+        for loop in (self._renew, self._tick, self._collect):
+            self._tasks.spawn(loop())
+        self.started.set()
+
+    async def _drain(self, at_once: asyncio.Event) -> None:
+        self.state = "draining"
+        self._changed.set()
+        if self._held:
+            self._emptied.clear()
+            waits = [self._tasks.spawn(_until(event)) for event in (self._emptied, at_once)]
+            await asyncio.wait(waits, timeout=self._config.worker.drain_s, return_when=asyncio.FIRST_COMPLETED)
+        self._drop_if_lapsed()
+        self.state = "stopped"
+        last = self.lease()
+        tickets = self._drop_all()
+        await signals.announce(self._connection, self._connection.names.leases, last)
+        await consumers.nak(self._connection, (ticket.ack_subject for ticket in tickets))
+
+    def _on_batch(self, batch: Batch, reply: str) -> None:
+        self._drop_if_lapsed()
+        accepted = batch.epoch == self._epoch and (batch.id in self._accepted or self._take(batch))
+        self._tasks.spawn(signals.announce(self._connection, reply, Receipt(accepted, self.lease())))
+
+    def _take(self, batch: Batch) -> bool:
+        tickets = [ticket for ticket in batch.tickets if ticket.seq not in self._held]
+        lease = self.lease()
+        if (
+            sum(ticket.slots for ticket in tickets) > lease.free_slots
+            or sum(ticket.tokens for ticket in tickets) > lease.free_tokens
+            or (batch.alone and self._held)
+        ):
+            return False
+        self._accepted.append(batch.id)
+        if tickets:
+            self._alone = batch.alone
+        for ticket in tickets:
+            job = HeldJob(self._connection, self.name, ticket, next(self._request_ids))
+            self._held[ticket.seq] = (job, self._tasks.spawn(self._see_through(job)))
+            self._by_request[job.request_id] = job
+            self._count(ticket, 1)
+            self._judge(job)
+        return True
+
+    def _count(self, ticket: Ticket, sign: int) -> None:
+        self._slots += sign * ticket.slots
+        self._tokens += sign * ticket.tokens
+        self._streams += sign * ticket.stream
+
+    async def _see_through(self, job: HeldJob) -> None:
+        await job.run(self._submit, lambda: self._streams)
+        self._jobs += 1
+        self._release(job)
+
+    def _release(self, job: HeldJob) -> None:
+        if self._by_request.pop(job.request_id, None) is None:
+            return
+        del self._held[job.ticket.seq]
+        self._count(job.ticket, -1)
+        self._abort(job)
+        self._changed.set()
+        if not self._held:
+            self._emptied.set()
+
+    def _submit(self, request: Request) -> None:
+        # A batch reaches the engine in one call, so that it can find the prefixes that its jobs share.
+        if not self._unsubmitted:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._unsubmitted.append(request)
+        self._in_engine.add(request.id)
+
+    def _flush(self) -> None:
+        requests, self._unsubmitted = self._unsubmitted, []
+        if requests:
+            self._engine.submit(requests)
+
+    def _abort(self, job: HeldJob) -> None:
+        if job.request_id in self._in_engine:
+            self._flush()
+            self._engine.abort(job.request_id)
+
+    def _judge_all(self) -> None:
+        for job, _ in self._held.values():
+            self._judge(job)
+
+    def _judge(self, job: HeldJob) -> None:
+        if job.verdict is None:
+            deadline = job.ticket.deadline
+            late = deadline is not None and deadline <= time.time()
+            job.verdict = CANCELLED if self._cancels.covers(job.ticket) else EXPIRED if late else None
+            if job.verdict:
+                self._abort(job)
+
+    def _drop_all(self) -> list[Ticket]:
+        held = list(self._held.values())
+        for job, task in held:
+            task.cancel()
+            self._release(job)
+        return [job.ticket for job, _ in held]
+
+    def _drop_if_lapsed(self) -> None:
+        """After a freeze the jobs belong to others. No nak: it would take one from its new holder."""
+        now_s = time.monotonic()
+        if now_s - self._awake_s > self._config.worker.lease_s and self.started.is_set():
+            log.warning("This worker stood still past its lease, and drops its %d jobs.", len(self._held))
+            self._epoch += 1
+            self._drop_all()
+        self._awake_s = now_s
+
+    async def _collect(self) -> None:
+        while True:
+            outputs = await self._engine.outputs()
+            self._drop_if_lapsed()
+            for output in outputs:
+                if output.done:
+                    self._in_engine.discard(output.request_id)
+                    self._watch_errors(output)
+                if job := self._by_request.get(output.request_id):
+                    job.report(output)
+
+    def _watch_errors(self, output: Output) -> None:
+        if output.error is None and not output.aborted:
+            self._engine_errors = 0
+        elif output.error and output.error.code == "engine_error":
+            self._engine_errors += 1
+            if self._engine_errors >= MOST_ENGINE_ERRORS:
+                raise EngineFailed(f"The engine failed {MOST_ENGINE_ERRORS} jobs in a row: {output.error.message}")
+
+    async def _renew(self) -> None:
+        while self.state != "stopped":
+            self._changed.clear()
+            self._drop_if_lapsed()
+            await signals.announce(self._connection, self._connection.names.leases, self.lease())
+            await asyncio.sleep(LEASE_GAP_S)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._config.worker.lease_s / RENEWALS_PER_LEASE):
+                    await self._changed.wait()
+
+    async def _tick(self) -> None:
+        steps, stalled_s, kept_s = -1, 0.0, time.monotonic()
+        while True:
+            await asyncio.sleep(TICK_S)
+            self._drop_if_lapsed()
+            self._judge_all()
+            # Counted in ticks, so that a freeze of the whole process is not blamed on the engine.
+            latest = self._engine.capacity().steps
+            stalled_s = stalled_s + TICK_S if latest == steps and self._in_engine else 0.0
+            steps = latest
+            if stalled_s >= self._config.worker.stall_s:
+                raise EngineFailed(
+                    f"The engine took no step for {stalled_s:.0f} s. If that is normal, raise worker.stall_s."
+                )
+            if time.monotonic() - kept_s >= self._config.streams.ack_wait_s / 4:
+                kept_s = time.monotonic()
+                await consumers.keep_alive(self._connection, (job.ticket.ack_subject for job, _ in self._held.values()))
+
+
+async def _until(event: asyncio.Event) -> None:
+    await event.wait()
