@@ -1,0 +1,3 @@
+from jetfarm.cli.main import main
+
+main()

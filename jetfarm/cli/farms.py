@@ -1,0 +1,96 @@
+"""The two lives of a one-machine farm: standing, under `jetfarm up`, and private to one command."""
+
+import asyncio
+import contextlib
+import logging
+import sys
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+
+from jetfarm.broker import overview
+from jetfarm.broker.connection import Connection, public_url
+from jetfarm.cli.launcher import LocalFarm, require
+from jetfarm.cli.loop import Stop
+from jetfarm.cli.options import EngineFlags
+from jetfarm.cli.place import HomeBusy, Place
+from jetfarm.cli.processes import Family
+from jetfarm.errors import BadInput
+from jetfarm.ingest.client import Farm
+
+log = logging.getLogger(__name__)
+
+MOST_PRIVATE_MODELS = 4
+
+
+def _require_roles(models: Sequence[str]) -> None:
+    require("all", "sqlalchemy", "prometheus_client", *(("torch", "transformers") if models else ()))
+
+
+async def up(place: Place, models: Sequence[str], flags: EngineFlags, host: str, port: int, nats_port: int) -> None:
+    _require_roles(models)
+    from jetfarm.cli.health import Health, Sample, serving
+    from jetfarm.cli.roles import lease_samples
+
+    connection: Connection | None = None
+
+    async def probe() -> Health:
+        if connection is None or not connection.connected:
+            return Health("starting" if connection is None else "NATS is away")
+        seen = await overview.overview(connection)
+        queued: Counter[tuple[str, str]] = Counter()
+        for queue in seen.queues:
+            queued[queue.model, queue.priority] += queue.jobs
+        samples = [
+            Sample("workers", len(seen.workers)),
+            Sample("unbilled_results", seen.unbilled),
+            *(Sample("unfinished_jobs", count, {"model": key[0], "priority": key[1]}) for key, count in queued.items()),
+            *(sample for lease in seen.workers for sample in lease_samples(lease)),
+        ]
+        return Health("" if seen.dispatchers else "no dispatcher is running", samples)
+
+    with place.locked(1.0), serving(host, port, probe) as address, Family() as family:
+        farm = LocalFarm(place, family, flags)
+        async with farm.running(models, nats_port, private=False) as connection:
+            stop = Stop()
+            print(f"NATS is at {public_url(farm.url)}, and health and metrics at {address}.", file=sys.stderr)
+            print("ready", flush=True)
+            await stop.asked.wait()
+            farm.drain, farm.hurry = not stop.at_once.is_set(), stop.at_once
+
+
+def is_standing(place: Place) -> bool:
+    running = None if place.nats else place.running()
+    return bool(place.nats or (running and not running.private))
+
+
+@contextlib.asynccontextmanager
+async def farm_for(place: Place, tenant: str, models: Sequence[str], flags: EngineFlags) -> AsyncIterator[Farm]:
+    """The standing farm, or else a private one that serves `models` until the block ends."""
+    async with contextlib.AsyncExitStack() as stack:
+        if await _lock_unless_standing(place, stack):
+            _require_roles(models)
+            if len(models) > MOST_PRIVATE_MODELS:
+                raise BadInput(
+                    f"The input names {len(models)} models, and a private farm loads at most {MOST_PRIVATE_MODELS}. "
+                    "Start a farm with `jetfarm up`, and a `jetfarm worker` for each."
+                )
+            farm = LocalFarm(place, stack.enter_context(Family()), flags)
+            await stack.enter_async_context(farm.running(models, 0, private=True))
+        elif given := flags.given():
+            log.warning(
+                "A farm is already running, and its workers keep their own settings: %s has no effect.", given[0]
+            )
+        yield await stack.enter_async_context(place.farm(tenant))
+
+
+async def _lock_unless_standing(place: Place, stack: contextlib.AsyncExitStack) -> bool:
+    waited = False
+    while not is_standing(place):
+        with contextlib.suppress(HomeBusy):
+            stack.enter_context(place.locked(0.1))
+            return True
+        if not waited:
+            log.warning("Waiting for another command's farm in %s. Pass another --home not to wait.", place.home)
+            waited = True
+        await asyncio.sleep(0.1)
+    return False

@@ -1,0 +1,86 @@
+"""A command's process: its event loop, its signals, its log and its exit status."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Coroutine
+from typing import NoReturn, TypeVar
+
+from jetfarm.errors import BadInput, JetfarmError
+
+T = TypeVar("T")
+
+
+class Interrupted(BaseException):
+    def __init__(self, number: int) -> None:
+        self.exit_status = 128 + number
+
+
+def exit_after(command: Callable[[], object]) -> NoReturn:
+    """An error that a user can act on becomes one message and an exit status, with no traceback."""
+    handler, logger = logging.StreamHandler(), logging.getLogger("jetfarm")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.getLevelNamesMapping().get(os.environ.get("JETFARM_LOG", "").upper(), logging.INFO))
+    status = 0
+    try:
+        command()
+    except SystemExit as exiting:
+        status = exiting.code if isinstance(exiting.code, int) else int(exiting.code is not None)
+    except Interrupted as interrupted:
+        status = interrupted.exit_status
+    except JetfarmError as error:
+        print(f"jetfarm: {error}", file=sys.stderr)
+        status = 2 if isinstance(error, BadInput) else 1
+    if threading.active_count() > 1:
+        # An engine's thread may be hung, or deep in native code that would abort at an orderly exit.
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)
+
+
+def run(work: Coroutine[object, None, T]) -> T:
+    """SIGINT, SIGTERM or a hang-up cancels `work`, so that it cleans up, and then raises Interrupted."""
+    factory: Callable[[], asyncio.AbstractEventLoop] | None = None
+    with contextlib.suppress(ImportError):  # a producer's install does without
+        import uvloop
+
+        factory = uvloop.new_event_loop
+    with asyncio.Runner(loop_factory=factory) as runner:
+        return runner.run(_interruptible(work))
+
+
+async def _interruptible(work: Coroutine[object, None, T]) -> T:
+    task, received = asyncio.ensure_future(work), []
+
+    def on_signal(number: int) -> None:
+        received.append(number)
+        task.cancel()
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    try:
+        return await task
+    except asyncio.CancelledError:
+        raise Interrupted(received[0] if received else signal.SIGINT) from None
+
+
+class Stop:
+    """For a service: SIGTERM asks it to drain; SIGINT, or a second signal, to stop at once."""
+
+    def __init__(self) -> None:
+        self.asked = asyncio.Event()
+        self.at_once = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+
+    def _on_signal(self, number: int) -> None:
+        if number == signal.SIGINT or self.asked.is_set():
+            self.at_once.set()
+        self.asked.set()

@@ -1,0 +1,98 @@
+"""Which farm a command means: its home, its broker, its database and its settings."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+import msgspec
+import platformdirs
+
+from jetfarm.config import Config, load_config
+from jetfarm.errors import BadInput, JetfarmError
+from jetfarm.ingest.client import Farm
+from jetfarm.protocol.subjects import Subjects
+
+OUTAGE_S = 600.0  # how long a producer's command waits for a broker that has gone away
+
+
+class Running(msgspec.Struct, frozen=True):
+    """What a farm writes in its home while it runs there."""
+
+    nats: str
+    db: str
+    config: Config
+    private: bool  # it stops when its command ends, so others may not leave jobs with it
+
+
+class HomeBusy(JetfarmError):
+    pass
+
+
+class Place:
+    def __init__(self, home: Path | None, nats: str | None, db: str | None, config_path: Path | None) -> None:
+        self.home = (home or platformdirs.user_data_path("jetfarm")).expanduser().absolute()
+        self.nats = nats
+        self.db = db
+        self.config_path = config_path.absolute() if config_path else None
+        self.config = load_config(config_path)
+        self._state = self.home / "farm.json"
+
+    def running(self) -> Running | None:
+        """The farm in this home. The lock is the proof: a killed farm leaves its file behind."""
+        try:
+            running = msgspec.json.decode(self._state.read_bytes(), type=Running)
+        except (OSError, msgspec.DecodeError):
+            return None
+        with contextlib.suppress(HomeBusy), self.locked(0):
+            return None
+        return running
+
+    def broker(self) -> tuple[str, Config]:
+        """The URL of the farm's NATS, and the settings to use it with."""
+        if self.nats:
+            return self.nats, self.config
+        if running := self.running():
+            return running.nats, self.config if self.config_path else running.config
+        raise JetfarmError(f"No farm is running in {self.home}. Start one with `jetfarm up`, or pass --nats URL.")
+
+    def farm(self, tenant: str, outage_s: float = OUTAGE_S) -> Farm:
+        url, config = self.broker()
+        return Farm(url, tenant, Subjects(config.prefix), config.nats, outage_s, None)
+
+    def db_url(self) -> str:
+        running = None if self.db else self.running()
+        return self.db or (running.db if running else self.default_db_url)
+
+    @property
+    def default_db(self) -> Path:
+        return self.home / "bills.db"
+
+    @property
+    def default_db_url(self) -> str:
+        return f"sqlite:///{str(self.default_db).replace('%', '%25').replace('?', '%3F')}"
+
+    @contextlib.contextmanager
+    def locked(self, wait_s: float) -> Iterator[None]:
+        """Raises HomeBusy. Whoever holds the lock knows that any farm's file in the home is stale."""
+        lock = filelock.FileLock(self.home / "farm.lock", timeout=wait_s)
+        try:
+            self.home.mkdir(parents=True, exist_ok=True, mode=0o700)
+            lock.acquire()
+        except filelock.Timeout:
+            raise HomeBusy(f"A farm is already running in {self.home}. Stop it, or pass another --home.") from None
+        except OSError as error:
+            raise BadInput(f"Cannot use {self.home} as the home: {error.strerror}.") from None
+        try:
+            self._state.unlink(missing_ok=True)
+            yield
+        finally:
+            self._state.unlink(missing_ok=True)
+            lock.release()
+
+    def announce(self, running: Running) -> None:
+        partial = self._state.with_suffix(".partial")
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:  # it holds passwords
+            file.write(msgspec.json.encode(running))
+        partial.replace(self._state)

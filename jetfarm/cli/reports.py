@@ -1,0 +1,106 @@
+"""What `status` and `usage` print."""
+
+import contextlib
+import json
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from jetfarm.broker import overview
+from jetfarm.broker.connection import connected
+from jetfarm.cli.launcher import require
+from jetfarm.cli.place import Place
+from jetfarm.errors import JetfarmError
+from jetfarm.protocol.money import money_text
+
+if TYPE_CHECKING:
+    from jetfarm.db.bills import Grouping
+
+OUTAGE_S = 3.0
+LEDGER_WAIT_S = 3.0
+
+
+def _console() -> Console:
+    console = Console(markup=False, highlight=False, emoji=False)  # names are users' text
+    if not console.is_terminal:
+        console.width = 1000
+    return console
+
+
+def _table(text: Sequence[str], numbers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    columns = [Column(name, overflow="fold") for name in text] + [Column(name, justify="right") for name in numbers]
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for row in rows:
+        table.add_row(*(f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row))
+    return table
+
+
+async def status(place: Place, *, as_json: bool) -> None:
+    async with connected(*place.broker(), OUTAGE_S) as connection:
+        seen = await overview.overview(connection)
+    if as_json:
+        report = msgspec.to_builtins(seen)
+        for lease in (*report["workers"], *report["failures"]):
+            lease["running"] = len(lease.pop("held"))
+        print(json.dumps(report, indent=2))
+        return
+    console = _console()
+    console.print(
+        f"Dispatchers: {len(seen.dispatchers)}. Workers: {len(seen.workers)}. "
+        f"Unfinished jobs: {sum(queue.jobs for queue in seen.queues):,}. "
+        f"Results kept: {seen.results:,} ({seen.unbilled:,} not yet billed). Dead letters: {seen.dead_letters:,}."
+    )
+    if seen.workers:
+        rows = ((w.worker, w.model, w.state, len(w.held), w.jobs, round(w.tokens_per_s)) for w in seen.workers)
+        console.print("", _table(("worker", "model", "state"), ("running", "done", "tokens/s"), rows))
+    if seen.queues:
+        queues = ((queue.model, queue.priority, queue.tenant, queue.jobs) for queue in seen.queues)
+        console.print("", _table(("model", "priority", "tenant"), ("unfinished",), queues))
+    for reason in dict.fromkeys(queue.reason for queue in seen.queues if queue.reason):
+        console.print(f"Waiting: {reason}.")
+    for lease in seen.failures:
+        console.print(f"The worker {lease.worker} on {lease.host} stopped: {lease.reason}")
+
+
+async def usage(place: Place, by: "Grouping", tenant: str | None, run: str | None, *, as_json: bool) -> None:
+    require("server", "sqlalchemy")
+    from jetfarm.db import bills
+    from jetfarm.db.database import Database
+
+    await _let_ledger_catch_up(place)
+    url, found = place.db_url(), []
+    if url != place.default_db_url or place.default_db.exists():
+        with contextlib.closing(Database(url)) as db:
+            db.check()
+            found = bills.usage(db, by, tenant=tenant, run=run)
+    names = ("jobs", "prompt_tokens", "cached_tokens", "completion_tokens", "worker_seconds", "cost")
+    rows = [
+        (
+            row.group,
+            row.jobs,
+            row.prompt_tokens,
+            row.cached_tokens,
+            row.completion_tokens,
+            round(row.worker_us / 1e6, 3),
+            money_text(row.cost_nanos),
+        )
+        for row in found
+    ]
+    if as_json:
+        print(json.dumps([dict(zip((by, *names), row, strict=True)) for row in rows], indent=2))
+    elif rows:
+        _console().print(_table((by,), ("jobs", "prompt", "cached", "completion", "worker s", "cost"), rows))
+    else:
+        print("Nothing has been billed.")
+
+
+async def _let_ledger_catch_up(place: Place) -> None:
+    """So that the bill for a job that has just ended is there. The database alone serves if no farm answers."""
+    with contextlib.suppress(JetfarmError):
+        async with connected(*place.broker(), 0) as connection:
+            if not await overview.wait_until_billed(connection, LEDGER_WAIT_S):
+                Console(stderr=True).print(f"{await overview.unbilled(connection):,} results are not billed yet.")

@@ -1,0 +1,154 @@
+"""One role in this process, with its health port and its signals."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import logging
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+
+from jetfarm.broker.connection import Connection, connected, public_url
+from jetfarm.cli.health import Health, Sample, serving
+from jetfarm.cli.loop import Stop
+from jetfarm.cli.options import EngineFlags
+from jetfarm.cli.place import Place
+from jetfarm.config import MIB, Config
+from jetfarm.errors import BrokerUnavailable
+from jetfarm.protocol.fleet import Lease
+from jetfarm.tasks import Tasks
+from jetfarm.workers.engines.interface import Engine, EngineOptions
+
+log = logging.getLogger(__name__)
+
+WORKER_COUNTERS = ("jobs", "prefill_tokens", "decode_tokens", "drafted_tokens", "accepted_tokens", "preemptions")
+
+
+def lease_samples(lease: Lease) -> Iterator[Sample]:
+    labels = {"model": lease.model, "worker": lease.worker}
+    yield Sample("worker_running_jobs", len(lease.held), labels)
+    for name in WORKER_COUNTERS:
+        yield Sample(f"worker_{name}_total", getattr(lease, name), labels)
+
+
+class _Role:
+    """What the three roles have in common. `health` is replaced once the role exists."""
+
+    def __init__(self, connection: Connection, config: Config, tasks: Tasks) -> None:
+        self.connection = connection
+        self.config = config
+        self._tasks = tasks
+        self._started = asyncio.Event()
+        self._health: Callable[[], Health] = Health
+
+    def watch(self, name: str, started: asyncio.Event, health: Callable[[], Health]) -> None:
+        async def announce() -> None:
+            try:
+                await asyncio.wait_for(started.wait(), 5)
+            except TimeoutError:
+                log.warning("The %s is waiting for the farm's streams, which a dispatcher creates.", name)
+                await started.wait()
+            print("ready", flush=True)
+
+        self._started, self._health = started, health
+        self._tasks.spawn(announce())
+
+    async def probe(self) -> Health:
+        health = self._health()
+        if not self.connection.connected:
+            return Health("NATS is away", health.samples)
+        return health if self._started.is_set() else Health(health.trouble or "starting", health.samples)
+
+
+@contextlib.asynccontextmanager
+async def _role(place: Place, host: str, port: int) -> AsyncIterator[_Role]:
+    url, config = place.broker()
+
+    async def exit_when_closed(connection: Connection) -> None:
+        await connection.closed.wait()
+        raise BrokerUnavailable(f"NATS at {public_url(url)} closed the connection: {connection.client.last_error}")
+
+    async with connected(url, config, None) as connection, Tasks() as tasks:
+        role = _Role(connection, config, tasks)
+        tasks.spawn(exit_when_closed(connection))
+        with serving(host, port, role.probe) as address:
+            log.info("Health and metrics are at %s.", address)
+            yield role
+
+
+async def serve_dispatcher(place: Place, host: str, port: int) -> None:
+    from jetfarm.dispatcher.service import Dispatcher
+
+    async with _role(place, host, port) as role:
+        dispatcher = Dispatcher(role.connection, role.config)
+
+        def health() -> Health:
+            names = ("deliveries", "batches", "lapses")
+            return Health("", [Sample(f"dispatcher_{name}_total", dispatcher.counts[name]) for name in names])
+
+        role.watch("dispatcher", dispatcher.started, health)
+        await dispatcher.run(Stop().asked)
+
+
+async def serve_ledger(place: Place, host: str, port: int) -> None:
+    from jetfarm.db.database import Database
+    from jetfarm.db.ledger import Ledger
+
+    with contextlib.closing(Database(place.db_url())) as db:
+        async with _role(place, host, port) as role:
+            ledger = Ledger(role.connection, role.config, db)
+            role.watch(
+                "ledger",
+                ledger.started,
+                lambda: Health(ledger.trouble, [Sample("bills_total", ledger.counts["bills"])]),
+            )
+            await ledger.run(Stop().asked)
+
+
+def engine_loader(model: str, flags: EngineFlags, threads: int | None) -> Callable[[Config], Engine]:
+    def load(config: Config) -> Engine:
+        from jetfarm.workers.engines.torch.engine import TorchEngine
+
+        settings = config.worker
+        kv_cache_bytes = settings.kv_cache_mb and settings.kv_cache_mb * MIB
+        return TorchEngine(
+            EngineOptions(
+                model,
+                flags.dtype,
+                flags.device,
+                flags.speculation,
+                kv_cache_bytes,
+                settings.slots,
+                threads or settings.threads,
+            )
+        )
+
+    return load
+
+
+async def serve_worker(place: Place, host: str, port: int, model: str, load: Callable[[Config], Engine]) -> None:
+    from jetfarm.workers.worker import Worker
+
+    async with _role(place, host, port) as role:
+        engine = await _in_daemon_thread(lambda: load(role.config))
+        worker, stop = Worker(role.connection, role.config, model, engine), Stop()
+
+        def health() -> Health:
+            return Health("" if worker.state == "serving" else worker.state, list(lease_samples(worker.lease())))
+
+        role.watch("worker", worker.started, health)
+        await worker.run(stop.asked, stop.at_once)
+
+
+async def _in_daemon_thread(load: Callable[[], Engine]) -> Engine:
+    """Unlike `to_thread`, this lets Ctrl-C end the process in the middle of a long download."""
+    future: concurrent.futures.Future[Engine] = concurrent.futures.Future()
+
+    def work() -> None:
+        future.set_running_or_notify_cancel()
+        try:
+            future.set_result(load())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, name="load", daemon=True).start()
+    return await asyncio.wrap_future(future)

@@ -1,0 +1,1 @@
+"""Runs over files: each row becomes a job, and the results come back in input order."""

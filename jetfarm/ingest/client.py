@@ -1,0 +1,241 @@
+"""The SDK: publish jobs, follow them, and subscribe to results."""
+
+import asyncio
+import os
+import secrets
+import time
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Generator, Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Any, Self
+
+import msgspec
+
+from jetfarm.broker import cancels, objects, results, signals
+from jetfarm.broker.connection import Connection, NoResponders
+from jetfarm.broker.jobs import Publisher
+from jetfarm.config import NatsSettings
+from jetfarm.errors import BadInput, BrokerUnavailable, InvalidJob
+from jetfarm.ingest.job import Job
+from jetfarm.protocol import jobs, limits
+from jetfarm.protocol.fleet import Fleet
+from jetfarm.protocol.results import Result
+from jetfarm.protocol.subjects import DEFAULT_PREFIX, DEFAULT_TENANT, Lane, Subjects, check_name, job_key, run_hash
+from jetfarm.tasks import Tasks
+
+DEFAULT_URL = "nats://127.0.0.1:4222"
+
+
+def connect(
+    url: str | None = None,
+    *,
+    tenant: str = DEFAULT_TENANT,
+    prefix: str = DEFAULT_PREFIX,
+    user: str | None = None,
+    password: str | None = None,
+    token: str | None = None,
+    credentials: str | None = None,
+    nkey_seed: str | None = None,
+    tls_ca: str | None = None,
+    tls_cert: str | None = None,
+    tls_key: str | None = None,
+    outage_timeout: float | None = 300.0,
+    full_timeout: float | None = None,
+) -> "Farm":
+    """A farm, to be opened with `async with` or `await`.
+
+    `url` defaults to JETFARM_NATS, then to loopback; separate a cluster's with commas. A call raises
+    BrokerUnavailable once NATS has been away for `outage_timeout` seconds, and a submit raises QueueFull once it
+    has waited `full_timeout` for room. None waits for ever.
+    """
+    login = NatsSettings(user, password, token, credentials, nkey_seed, tls_ca, tls_cert, tls_key)
+    url = url or os.environ.get("JETFARM_NATS") or DEFAULT_URL
+    return Farm(url, tenant, Subjects(prefix), login, outage_timeout, full_timeout)
+
+
+class Farm:
+    """One tenant's connection to a farm. `connect` makes it."""
+
+    def __init__(
+        self,
+        url: str,
+        tenant: str,
+        names: Subjects,
+        login: NatsSettings,
+        outage_timeout: float | None,
+        full_timeout: float | None,
+    ) -> None:
+        self.tenant = check_name("tenant", tenant, limits.TENANT_BYTES)
+        self._url = url
+        self._names = names
+        self._login = login
+        self._outage_s = outage_timeout
+        self._full_s = full_timeout
+        self._opened: tuple[Connection, Publisher] | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._opened is None:
+            connection = Connection(self._url, self._names, self.tenant, self._outage_s)
+            await connection.open(self._login)
+            self._opened = (connection, Publisher(connection))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __await__(self) -> Generator[object, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def close(self) -> None:
+        """Accepted jobs go on, and their results can be fetched later."""
+        opened, self._opened = self._opened, None
+        if opened:
+            await opened[0].close()
+
+    @property
+    def _connection(self) -> Connection:
+        return self._open()[0]
+
+    def _open(self) -> tuple[Connection, Publisher]:
+        if self._opened is None:
+            raise BrokerUnavailable("The farm is not open. Use `async with jetfarm.connect(...) as farm`.")
+        return self._opened
+
+    async def submit(
+        self,
+        *,
+        model: str,
+        messages: Sequence[Mapping[str, object]] | None = None,
+        prompt: str | Sequence[int] | None = None,
+        choices: Sequence[str] | None = None,
+        id: str | None = None,
+        run: str = "",
+        priority: str = "standard",
+        stream: bool = False,
+        deadline: datetime | timedelta | None = None,
+        **parameters: object,
+    ) -> Job:
+        """Publish a chat job (`messages`), a completion (`prompt`) or a score job (`prompt` and `choices`).
+
+        Returns once the job is accepted, and so certain to get a result. Submitting the same `run` and `id` again
+        is safe: it gives the same result and no second bill. Raises InvalidJob for a job that could never run.
+        """
+        if (messages is None) == (prompt is None):
+            raise InvalidJob("A job needs either `messages` or `prompt`.")
+        kind = "chat" if messages is not None else "completion" if choices is None else "score"
+        fields = {"messages": messages, "prompt": prompt, "choices": choices, **parameters}
+        connection, publisher = self._open()
+        lane = Lane(priority, model, self.tenant)
+        run, id = jobs.identify({"run": run, "id": secrets.token_hex(16) if id is None else id})
+        deadline_s = _unix_seconds(deadline)
+        _, body = jobs.checked_body(model, kind, fields)
+        ref = await objects.put(connection, self.tenant, body) if len(body) > limits.INLINE_BYTES else None
+        envelope = jobs.Job(
+            v=limits.VERSION,
+            id=id,
+            kind=kind,
+            body=None if ref else msgspec.Raw(body),
+            body_ref=ref,
+            run=run,
+            deadline=deadline_s,
+            stream=bool(stream),
+        )
+        await publisher.publish(lane, job_key(self.tenant, run, id), envelope, self._full_s)
+        return Job(connection, self.tenant, run, id, jobs.digest(model, kind, body))
+
+    async def submit_many(
+        self,
+        jobs: Iterable[Mapping[str, Any]] | AsyncIterable[Mapping[str, Any]],
+        *,
+        in_flight: int = 256,
+        **shared: Any,
+    ) -> list[Job]:
+        """Publish many jobs, each given as `submit`'s arguments over the `shared` ones. Returns them in order.
+
+        `jobs` is read only as fast as the farm accepts them, at most `in_flight` ahead. If one is invalid, all
+        before it are accepted before InvalidJob is raised, and a few after it may be.
+        """
+        if in_flight < 1:
+            raise BadInput(f"`in_flight` is {in_flight}, and must be at least 1.")
+        room = asyncio.Semaphore(in_flight)
+        accepted: dict[int, Job] = {}
+        refused: dict[int, InvalidJob] = {}
+
+        async def submit_one(position: int, arguments: Mapping[str, Any]) -> None:
+            try:
+                accepted[position] = await self.submit(**{**shared, **arguments})
+            except InvalidJob as error:
+                refused[position] = error
+            room.release()
+
+        async with Tasks() as tasks:
+            position = 0
+            async for arguments in _each(jobs):
+                await room.acquire()
+                if refused:
+                    break
+                tasks.spawn(submit_one(position, arguments))
+                position += 1
+            await tasks.join()
+        if refused:
+            position = min(refused)
+            raise InvalidJob(f"jobs[{position}]: {refused[position]}", refused[position].code)
+        return [accepted[position] for position in range(len(accepted))]
+
+    def job(self, id: str, *, run: str = "") -> Job:
+        """A handle on a job that was submitted earlier, or elsewhere."""
+        run, id = jobs.identify({"run": run, "id": id})
+        return Job(self._connection, self.tenant, run, id, None)
+
+    def results(
+        self, run: str | None = None, *, name: str | None = None, follow: bool = True, skip_lost: bool = False
+    ) -> AsyncGenerator[Result, None]:
+        """A run's results, or all of the tenant's, in the order that they ended. Failures are included.
+
+        With a `name` the subscription is durable and at least once: it resumes after the last result whose turn of
+        the loop finished. `follow=False` stops at the newest. Raises ResultsLost if retention overtook it.
+        """
+        if run is not None:
+            check_name("run", run, limits.NAME_BYTES, may_be_empty=True)
+        if name is not None:
+            check_name("subscription's name", name, limits.NAME_BYTES)
+        return results.subscribe(self._connection, self.tenant, run, name, follow=follow, skip_lost=skip_lost)
+
+    async def cancel(self, id: str | None = None, *, run: str = "") -> None:
+        """Cancel one job, or with no `id` all of a run. Jobs submitted afterwards are untouched."""
+        if id is not None:
+            return await self.job(id, run=run).cancel()
+        if not run:
+            raise BadInput("Name a job's id or a run to cancel.")
+        check_name("run", run, limits.NAME_BYTES)
+        return await cancels.cancel(self._connection, self.tenant, run_hash(self.tenant, run))
+
+    async def why_waiting(self, model: str) -> str | None:
+        """What keeps the model's jobs from moving, such as a lack of workers; None if nothing does."""
+        subject = self._names.why(Lane("standard", model, self.tenant))
+        try:
+            return await signals.ask(self._connection, subject, None, str) or None
+        except NoResponders:
+            return Fleet([], []).why_waiting(model)
+        except BrokerUnavailable as error:
+            return str(error).rstrip(".")
+
+
+def _unix_seconds(deadline: datetime | timedelta | None) -> float | None:
+    if deadline is None:
+        return None
+    if isinstance(deadline, timedelta):
+        return time.time() + deadline.total_seconds()
+    if isinstance(deadline, datetime):
+        return deadline.timestamp()
+    raise InvalidJob(f"`deadline` must be a datetime or a timedelta, not {type(deadline).__name__}.")
+
+
+async def _each(
+    items: Iterable[Mapping[str, Any]] | AsyncIterable[Mapping[str, Any]],
+) -> AsyncIterator[Mapping[str, Any]]:
+    if isinstance(items, AsyncIterable):
+        async for item in items:
+            yield item
+    else:
+        for item in items:
+            yield item

@@ -1,0 +1,144 @@
+"""An engine that does no arithmetic, for fault and load tests. `python -m tests.scripted MODEL` serves it.
+
+Its tokens are random, so a stream matches its result only if a second worker really continues from the log.
+A job's `metadata` scripts it:
+
+    step_s   seconds for each token (default 0: the whole answer at once)
+    width    characters in each token
+    fault    crash (kill the process), hang (stop stepping), error (fail this job), oom (fail the engine)
+"""
+
+import asyncio
+import os
+import random
+import signal
+import sys
+from pathlib import Path
+
+from jetfarm.protocol.bodies import ChatBody, ScoreBody
+from jetfarm.protocol.results import Chunk, Error
+from jetfarm.workers.engines.interface import Capacity, EngineFailed, Output
+
+
+def text_of(token_ids, width=0):
+    return "".join(f" é{token}".ljust(width, "x") for token in token_ids)
+
+
+def prompt_tokens(body):
+    return 1 + len(body.messages[-1].text if isinstance(body, ChatBody) else body.prompt) // 4
+
+
+class ScriptedEngine:
+    def __init__(self, slots=256, kv_tokens=1_000_000, rng=None, crash=None):
+        self.requests = []  # kept only when `keep` is set
+        self.keep = False
+        self.most_running = 0
+        self._slots, self._kv_tokens = slots, kv_tokens
+        self._rng = rng or random.Random()
+        self._crash = crash or (lambda: os.kill(os.getpid(), signal.SIGKILL))
+        self._running = {}
+        self._outputs = []
+        self._news = asyncio.Event()
+        self._steps = self._tokens = 0
+        self._hung = False
+        self._failure = None
+
+    def submit(self, requests):
+        if self.keep:
+            self.requests += requests
+        for request in requests:
+            counts = {choice.index: len(choice.token_ids) for choice in request.resume}
+            self._running[request.id] = (request, counts, [])
+        self.most_running = max(self.most_running, len(self._running))
+        for request in requests:
+            self._schedule(request)
+
+    def _schedule(self, request):
+        step_s = float((request.body.metadata or {}).get("step_s", 0))
+        if step_s:
+            asyncio.get_running_loop().call_later(step_s, self._step, request.id, 1)
+        else:
+            self._step(request.id, sys.maxsize)
+
+    def _step(self, request_id, most_tokens):
+        if request_id not in self._running or self._hung:
+            return
+        request, counts, unreported = self._running[request_id]
+        body, script = request.body, request.body.metadata or {}
+        self._steps += 1
+        if fault := script.get("fault"):
+            self._fault(request, fault)
+            return
+        if isinstance(body, ScoreBody):
+            self._end(request_id, scores=[-float(len(choice)) for choice in body.choices])
+            return
+        limit = body.token_limit or 8
+        for index in range(body.n):
+            offset = counts.get(index, 0)
+            if token_ids := [self._rng.randrange(50_000) for _ in range(min(most_tokens, limit - offset))]:
+                counts[index] = offset + len(token_ids)
+                self._tokens += len(token_ids)
+                text = text_of(token_ids, int(script.get("width", 0)))
+                unreported.append(Chunk(index, offset, token_ids, text, "length" if counts[index] == limit else None))
+        if all(counts[index] == limit for index in range(body.n)):
+            self._end(request_id)
+            return
+        if request.stream:
+            self._report(request, unreported)
+        self._schedule(request)
+
+    def _fault(self, request, fault):
+        if fault == "crash":
+            self._crash()
+        elif fault == "hang":
+            self._hung = True
+        elif fault == "oom":
+            self._failure = EngineFailed("The engine ran out of memory.")
+            self._news.set()
+        else:
+            self._end(request.id, error=Error("engine_error", "The script says so.", retryable=True))
+
+    def _end(self, request_id, **fields):
+        request, _, unreported = self._running.pop(request_id)
+        self._report(request, unreported, done=True, **fields)
+
+    def _report(self, request, unreported, **fields):
+        tokens = prompt_tokens(request.body)
+        output = Output(request.id, unreported[:], prompt_tokens=tokens, cached_tokens=tokens // 2, **fields)
+        output.busy_s = 0.001
+        unreported.clear()
+        self._outputs.append(output)
+        self._news.set()
+
+    def abort(self, request_id):
+        if request_id in self._running and not self._hung:
+            self._end(request_id, aborted=True)
+
+    def capacity(self):
+        kinds = ("chat", "completion", "score")
+        return Capacity(kinds, 8192, self._slots, self._kv_tokens, steps=self._steps, decode_tokens=self._tokens)
+
+    async def outputs(self):
+        await self._news.wait()
+        self._news.clear()
+        if self._failure:
+            raise self._failure
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def close(self):
+        pass
+
+
+def main():
+    from jetfarm.cli import loop, roles
+    from jetfarm.cli.place import Place
+
+    model, port = sys.argv[1], int(sys.argv[2]) if len(sys.argv) > 2 else 0
+    place = Place(None, os.environ["JETFARM_NATS"], None, Path(os.environ["JETFARM_CONFIG"]))
+    worker = roles.serve_worker(place, "127.0.0.1", port, model, lambda config: ScriptedEngine(config.worker.slots))
+    loop.exit_after(lambda: loop.run(worker))
+
+
+if __name__ == "__main__":
+    main()
