@@ -85,7 +85,8 @@ class PromptBuilder:
         limit = self._bounds.context_tokens
         if len(context) >= limit and not body.truncate:
             raise self._too_long(len(context), whole, "a choice needs at least 1")
-        for ending in endings:
+        for index, ending in enumerate(endings):
+            _check_unicode(ending, f"Choice {index}")
             if ends := self._encoder.ends(ending, limit):
                 raise self._too_long(len(context), whole, f"a choice is over {len(ends[0]) + len(ends[1]):,}")
         if not whole:
@@ -114,10 +115,7 @@ class PromptBuilder:
 
     def _encode(self, tenant: str, text: str) -> tuple[list[int], bool]:
         """The text's tokens, and whether that is all of them: a text far beyond the context loses its middle."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidJob(f"The prompt is not valid Unicode at character {error.start:,}.") from None
+        _check_unicode(text, "The prompt")
         if ends := self._encoder.ends(text, self._bounds.context_tokens):
             return ends[0] + ends[1], False
         return self._encoder.encode(tenant, text), True
@@ -149,6 +147,13 @@ class PromptBuilder:
             f"{self._bounds.context_tokens:,} in all. Shorten them, or set `truncate` (--truncate) to cut the prompt.",
             "context_length_exceeded",
         )
+
+
+def _check_unicode(text: str, place: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidJob(f"{place} is not valid Unicode at character {error.start:,}.") from None
 
 
 def _without_middle(tokens: list[int], count: int) -> list[int]:

@@ -53,7 +53,9 @@ def assemble(options: EngineOptions) -> Parts:
         bounds = Bounds(model.config.vocab_size, model.config.max_position_embeddings, options.model)
         if kv_tokens < bounds.context_tokens:
             bounds = Bounds(bounds.vocabulary_size, kv_tokens, "this worker's KV cache")
-        controller = _warm_up(runner, min(_WARM_UP_ROWS, bounds.context_tokens))
+        # In a virtual machine, first use of memory costs a tenth of the time of the jobs that fill it.
+        runner.attention.touch(min(pages // 5, _GIB // checkpoint.shape.page_bytes(hardware.cache_dtype)))
+        controller = _warm_up(runner, min(_WARM_UP_ROWS, bounds.context_tokens), hardware)
     scheduler: Scheduler[Sequence] = Scheduler(PagePool(pages), options.slots, step_tokens)
     core = Core(scheduler, runner, Sampler(hardware.kernels), controller if options.speculation == "auto" else None)
     capacity = Capacity(
@@ -101,7 +103,7 @@ def _step_tokens(hardware: Hardware, parameters: int) -> int:
     return min(768, max(96, 60_000_000_000 * hardware.threads // parameters))
 
 
-def _warm_up(runner: Runner, rows: int) -> Controller:
+def _warm_up(runner: Runner, rows: int, hardware: Hardware) -> Controller:
     """Run the model, and take the first measure of what a step and a row cost."""
 
     def seconds(count: int) -> float:
@@ -115,4 +117,5 @@ def _warm_up(runner: Runner, rows: int) -> Controller:
     many_s, one_s = seconds(rows), seconds(1)
     if many_s < 1:  # a first run is slow for reasons of its own, which a large model's arithmetic drowns
         many_s, one_s = min(many_s, seconds(rows)), min(one_s, seconds(1))
-    return Controller(step_s=one_s, row_s=max(many_s - one_s, many_s / 16) / rows)
+    row_s = max(many_s - one_s, many_s / 16) / rows
+    return Controller(one_s, row_s, free_rows=256 if hardware.device.type == "cuda" else 32)

@@ -34,6 +34,10 @@ class Shape:
 
 class Attention(ABC):
     @abstractmethod
+    def touch(self, pages: int) -> None:
+        """Have the system supply the memory of the first pages now, before they hold anything."""
+
+    @abstractmethod
     def begin(self, batch: Batch) -> None:
         """Work out what every layer of this step has in common."""
 
@@ -77,12 +81,15 @@ class ReferenceAttention(Attention):
         output = torch.empty_like(query, memory_format=torch.contiguous_format)
         for rows, positions, tables in self._groups:
             keys, values = cache[:, tables].flatten(2, 3).float()  # [span, token, kv head, dim]
-            queries = query[rows].unflatten(2, (self._shape.kv_heads, -1)).float()  # [span, row, kv head, group, dim]
+            queries = query[rows].float().reshape(*rows.shape, self._shape.kv_heads, -1, self._shape.head_dim)
             age = positions[:, None, None, :, None] - torch.arange(keys.shape[1], device=self._device)
             hidden = (age < 0) | (age >= window) if window else age < 0
             scores = torch.einsum("srhgd,sthd->shgrt", queries * scale, keys).masked_fill_(hidden, -torch.inf)
             output[rows] = torch.einsum("shgrt,sthd->srhgd", scores.softmax(-1), values).flatten(2, 3).to(output.dtype)
         return output
+
+    def touch(self, pages: int) -> None:
+        self.cache[:, :, :pages].zero_()
 
     def _group(self, batch: Batch) -> Iterator[tuple[Ints, Ints]]:
         """Rectangles of rows [span, row] with their pages [span, page]: decodes together, longer spans in slices."""
@@ -119,6 +126,9 @@ class NativeAttention(Attention):
         self.batch = batch
         self.step = self.step_for(batch.counts)
 
+    def touch(self, pages: int) -> None:
+        self.cache[:, :, :pages].zero_()
+
     def step_for(self, counts: Ints) -> Step:
         """The batch, with attention for only that many of each span's last rows."""
         batch, shape = self.batch, self.shape
@@ -126,9 +136,8 @@ class NativeAttention(Attention):
         stops = (batch.first_rows + batch.counts) * group
         tile_counts = -(-counts * group // TILE_ROWS)
         spans = np.repeat(np.arange(len(counts)), tile_counts)
-        numbers = ranges(np.zeros_like(counts), tile_counts)
-        firsts = (stops - counts * group)[spans] + numbers * TILE_ROWS
-        columns = (firsts, np.minimum(TILE_ROWS, stops[spans] - firsts), batch.table_starts[spans], numbers == 0)
+        firsts = (stops - counts * group)[spans] + ranges(np.zeros_like(counts), tile_counts) * TILE_ROWS
+        columns = (firsts, np.minimum(TILE_ROWS, stops[spans] - firsts), batch.table_starts[spans])
         return Step(
             rows=len(batch.tokens),
             tile_count=len(spans),

@@ -23,6 +23,7 @@ FAMILIES = {
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 _NEEDED_FILES = (
+    ("config.json",),
     ("tokenizer.json", "tokenizer.model", "vocab.json"),
     ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
@@ -38,7 +39,7 @@ class Checkpoint:
             raise EngineFailed(
                 f"There is no folder {name}. Give a model's folder, or its name on the Hugging Face hub."
             )
-        self._local = self._is_folder or self._is_cached()
+        self._folder = name if self._is_folder else _cached_folder(name)
         settings, _ = self._read(transformers.PreTrainedConfig.get_config_dict)
         self._check_family(settings)
         self.config = self._read(transformers.AutoConfig.from_pretrained)
@@ -58,7 +59,7 @@ class Checkpoint:
         return tokenizer
 
     def load_model(self, dtype: torch.dtype) -> Any:
-        if self._local:  # a download keeps its progress bar
+        if self._folder:  # a download keeps its progress bar
             transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         model, report = self._read(
             self._class.from_pretrained, dtype=dtype, attn_implementation="jetfarm", output_loading_info=True
@@ -67,21 +68,12 @@ class Checkpoint:
             raise EngineFailed(f"{self.name} lacks {len(missing)} weights, such as {missing[0]}. Download it again.")
         return model.eval().requires_grad_(False)
 
-    def _is_cached(self) -> bool:
-        try:
-            return all(
-                any(isinstance(huggingface_hub.try_to_load_from_cache(self.name, file), str) for file in files)
-                for files in _NEEDED_FILES
-            )
-        except ValueError:  # not a name that the hub allows
-            return False
-
     def _read(self, load: Callable[..., Any], **arguments: Any) -> Any:
         try:
             try:
-                return load(self.name, local_files_only=self._local, **arguments)
+                return load(self._folder or self.name, **arguments)
             except OSError:
-                if self._is_folder or not self._local:
+                if self._is_folder or not self._folder:
                     raise
                 return load(self.name, **arguments)  # an earlier download was cut short
         except Exception as error:  # the hub, safetensors and the tokenizers each have their own kinds
@@ -124,3 +116,16 @@ class Checkpoint:
         elif config.model_type in ("qwen2", "qwen3"):
             windows = [config.sliding_window if kind == "sliding_attention" else 0 for kind in config.layer_types]
         return Shape(heads, getattr(config, "num_key_value_heads", None) or heads, head_dim, tuple(windows))
+
+
+def _cached_folder(name: str) -> str | None:
+    """Where a downloaded model lies. Given only its name, the hub's client goes online even for local files."""
+    for choices in _NEEDED_FILES:
+        try:
+            found = [huggingface_hub.try_to_load_from_cache(name, file) for file in choices]
+        except ValueError:  # not a name that the hub allows
+            return None
+        paths = [path for path in found if isinstance(path, str)]
+        if not paths:
+            return None
+    return str(Path(paths[0]).parent)

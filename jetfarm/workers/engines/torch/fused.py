@@ -25,8 +25,9 @@ class _Program:
     def __init__(self, kernels: Kernels, stages: Sequence[Stage]) -> None:
         self._kernels = kernels
         self._calls: list[Any] = []
-        for native, run in itertools.groupby(stages, key=lambda stage: isinstance(stage, Op)):
-            self._calls += [OpList([stage for stage in run if isinstance(stage, Op)])] if native else run
+        for native, group in itertools.groupby(stages, key=lambda stage: isinstance(stage, Op)):
+            run: list[Any] = list(group)
+            self._calls += [OpList(run)] if native else run
 
     def run(self, step: Step) -> None:
         for call in self._calls:
@@ -51,7 +52,7 @@ class FusedLayers(nn.Module):
         shape, config, arena = attention.shape, layers[0].self_attn.config, Arena()
 
         def buffer(columns: int, dtype: torch.dtype = kernels.dtype) -> Tensor:
-            return arena.zeros((max_rows, columns), dtype)
+            return arena.zeros((max_rows, columns), dtype).zero_()  # touched now, and not in the first job's time
 
         self._residual = buffer(config.hidden_size, torch.float32)
         self._normed = buffer(config.hidden_size)

@@ -13,6 +13,7 @@ from jetfarm.workers.engines.torch.native import Kernels, Kind, Op, Step
 
 Stage = Op | Callable[[int], None]  # native work, or torch's on that many rows
 _PACKED_ROWS = 4096  # of a weight at a time, which bounds the temporaries
+_SHARED_COPY_BYTES = 128 << 20  # rows cannot be read back from oneDNN's layout, so a packed tied head is a second copy
 
 
 class PackedLinear(nn.Module, ABC):
@@ -104,7 +105,7 @@ class LibraryLinear(PackedLinear):
             padding = -len(rows) % 16 if len(rows) > 16 else 0
             padded = functional.pad(rows, (0, 0, 0, padding)) if padding else rows
             output: Tensor = torch.ops.mkldnn._linear_pointwise(padded, self._weight, self._bias, "none", [], "")
-            output = output[: len(rows)].unflatten(0, states.shape[:-1])
+            output = output[: len(rows)].view(*states.shape[:-1], output.shape[-1])
         else:
             output = functional.linear(states, self._weight, self._bias)
         return functional.silu(output[..., : self.outputs]).mul_(output[..., self.outputs :]) if self._gated else output
@@ -141,7 +142,8 @@ class Packer:
             assert self._kernels
             packed = NativeLinear(weight, bias, gated, self._kernels, self._arena)
         else:
-            packed = LibraryLinear(weight, bias, gated, pack=weight.is_cpu and not shared)
+            pack = weight.is_cpu and (not shared or weight.nbytes <= _SHARED_COPY_BYTES)
+            packed = LibraryLinear(weight, bias, gated, pack)
             if not packed.packed and len(parts) == 1:
                 return packed
         for source in () if shared else sources:

@@ -38,7 +38,7 @@ class Runner:
         if self._device.type == "cpu":
             _pack_linears(self._decoder, packer)
         rows = min(max_rows, max(48, _LOGIT_BYTES // (4 * self._head.outputs)))
-        self._logits = lazy_zeros((rows, self._head.outputs), torch.float32, self._device)
+        self._logits = lazy_zeros((rows, self._head.outputs), torch.float32, self._device).zero_()
 
     def forward(self, batch: Batch) -> Tensor:
         """Run the decoder, filling the KV cache. Returns the hidden states of the rows that need logits."""

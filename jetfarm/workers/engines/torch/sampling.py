@@ -140,7 +140,7 @@ def _adjust(logits: Tensor, draw: Draw) -> None:
         if body.repetition_penalty != 1:
             seen = logits[history]
             logits[history] = torch.where(seen > 0, seen / body.repetition_penalty, seen * body.repetition_penalty)
-        tokens, counts = history[settings.prompt_tokens :].unique(return_counts=True)
+        tokens, counts = torch.unique(history[settings.prompt_tokens :], return_counts=True)
         logits[tokens] -= body.presence_penalty + body.frequency_penalty * counts
     if settings.bias:
         logits[list(settings.bias)] += logits.new_tensor(list(settings.bias.values()))

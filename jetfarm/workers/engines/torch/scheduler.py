@@ -90,14 +90,14 @@ class Scheduler(Generic[S]):
             served = len(plan.spans)
             if admitting and waiting and (served == len(running) or waiting[0].rank < running[served].rank):
                 admitting = plan.budget > 0 and self._admit(plan)
-                if not admitting:
-                    continue
+                if admitting:
+                    self._serve(running[served], plan, admitted=True)
             elif served == len(running):
                 return plan
-            elif not self._make_room(running[served]):
+            elif self._make_room(running[served]):
+                self._serve(running[served], plan, admitted=False)
+            else:
                 admitting = False
-                continue
-            self._serve(running[served], plan)
 
     def extend(self, plan: Plan[S], span: Span[S], draft: tuple[int, ...]) -> None:
         """Add guessed tokens to a span that ends its sequence, if that takes nothing from anyone."""
@@ -114,12 +114,12 @@ class Scheduler(Generic[S]):
         for span in plan.spans:
             span.sequence.computed = span.stop - len(span.draft)
 
-    def _serve(self, sequence: S, plan: Plan[S]) -> None:
+    def _serve(self, sequence: S, plan: Plan[S], admitted: bool) -> None:
         start = sequence.computed
         stop = min(len(sequence.tokens), start + 1 + plan.budget)
         plan.spans.append(Span(sequence, start, stop))
-        if stop - start > 1:
-            plan.budget -= stop - start - 1
+        plan.budget -= stop - start - 1
+        if stop - start > 1 or admitted:  # generated tokens are seldom shared, so they wait for the sequence's end
             self.pool.publish(sequence.table, sequence.tokens, stop)
 
     def _admit(self, plan: Plan[S]) -> bool:

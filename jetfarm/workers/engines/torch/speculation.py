@@ -43,7 +43,9 @@ class Controller:
     plain token, `row_s + step_s / rows`. So the fuller the batch, the surer a guess must be.
     """
 
-    def __init__(self, step_s: float, row_s: float) -> None:
+    def __init__(self, step_s: float, row_s: float, free_rows: int) -> None:
+        """`free_rows` is the most rows that the device could ever compute in the time of the fixed part."""
+        self._free_rows = free_rows
         self._step_s = step_s
         self._row_s = row_s
         # By (greedy, match length): fading counts of hits and tries, which start from an even chance.
@@ -51,7 +53,7 @@ class Controller:
 
     def break_even(self, rows: int) -> float:
         """The chance at which a draft token pays for itself in a step of that many rows."""
-        return _MARGIN * self._row_s / (self._row_s + self._step_s / rows)
+        return _MARGIN / (1 + min(self._step_s / self._row_s, self._free_rows) / rows)
 
     def length(self, guess: Guess, greedy: bool, break_even: float) -> int:
         chance = 1.0

@@ -25,17 +25,54 @@ enum { PANEL = WIDTH * LANES, TASK_ROWS = 8, BLOCK_BYTES = 400 * 1024 };
     default: function(6, __VA_ARGS__);                                                                                 \
     }
 
-/* The pages that one tile of queries reads. */
+/* The pages that one tile of queries reads, and those that the next tile adds to them. */
 typedef struct {
     const word *cache;
     const int32_t *table;
     int64_t pages, page_words, padded, stride;
+    const int32_t *coming;
+    int64_t halves_coming, halves_fetched;
 } View;
+
+INLINE void fetch(const void *start, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch((const char *)start + at, 0, 3);
+}
+
+/* Decoding is bound by memory, so each half of a page that a tile reads, it fetches one more during the sums: of the
+ * next tile's pages while any are left, or else `otherwise`, which it will soon read itself. */
+INLINE const word *next_to_fetch(View *view, const word *otherwise) {
+    if (view->halves_fetched == view->halves_coming) return otherwise;
+    int64_t half = view->halves_fetched++;
+    return view->cache + view->coming[half / 2] * view->page_words + half % 2 * (view->page_words / 2);
+}
+
+INLINE int64_t first_seen(const Op *op, int64_t position) {
+    return op->window && position >= op->window ? position - op->window + 1 : 0;
+}
+
+/* Neighbouring sequences often start with the same pages, which are in the CPU's cache already. */
+INLINE void find_coming(View *view, const Op *op, const Step *step, const Tile *tile) {
+    const Tile *next = tile + 1;
+    if (next == step->tiles + step->tile_count || next->table == tile->table) return;
+    int64_t position = step->positions[next->first_query / (step->heads / step->kv_heads)];
+    int64_t page = first_seen(op, position) / PAGE_TOKENS, stop = position / PAGE_TOKENS + 1;
+    const int32_t *own = step->tables + tile->table, *coming = step->tables + next->table;
+    while (page < stop && own + page < view->table + view->pages && own[page] == coming[page]) page++;
+    view->coming = coming + page;
+    view->halves_coming = 2 * (stop - page);
+    /* A first touch of each page has the CPU look their addresses up side by side. */
+    for (int64_t end = least(stop, page + 32); page < end; page++)
+        __builtin_prefetch(view->cache + coming[page] * view->page_words, 0, 2);
+}
 
 INLINE int64_t padded_dim(const Step *step) { return (step->head_dim + 15) / 16 * 16; }
 
 INLINE const word *key_vector(const View *view, uint64_t number) {
     return view->cache + view->table[number * LANES / PAGE_TOKENS] * view->page_words + number * LANES % PAGE_TOKENS;
+}
+
+INLINE const word *page_values(const View *view, int64_t page) {
+    return view->cache + view->table[page] * view->page_words + view->page_words / 2;
 }
 
 INLINE float inverse_rms(const float *x, int64_t count, float epsilon) {
@@ -52,7 +89,8 @@ INLINE void place_head(float *to, const float *from, const float *norm, const Op
     int64_t dim = step->head_dim, half = dim / 2;
     if (norm) {
         float scale = inverse_rms(from, dim, op->epsilon);
-        for (int64_t d = 0; d < dim; d++) to[d] = from[d] * scale * norm[d];
+        for (int64_t d = 0; d < dim; d += LANES)
+            store_upto(to + d, load_upto(from + d, dim - d, 0) * scale * load_upto(norm + d, dim - d, 0), dim - d);
         from = to;
     }
     if (!step->cos) {

@@ -11,7 +11,7 @@ INLINE void TYPED(finish_linear)(const Op *op, vec sums[WIDTH], int64_t row, int
     if (op->kind == LINEAR_GATED) {
         UNROLLED for (int j = 0; j < WIDTH / 2; j++) {
             int64_t column = panel * (PANEL / 2) + j * LANES;
-            vec gated = sums[j] / (1.0f + exp2_of(sums[j] * -LOG2_E)) * sums[WIDTH / 2 + j];
+            vec gated = sums[j] / (1.0f + exp2_of(sums[j] * -LOG2_E, PER_WORD == 2)) * sums[WIDTH / 2 + j];
             TYPED(put)((STORED *)op->output + row * op->outputs + column, gated, op->outputs - column);
         }
         return;
@@ -30,11 +30,15 @@ INLINE void TYPED(linear_tile)(const int rows, const Op *op, int64_t row, int64_
     const word *weight = (const word *)op->weight + panel * words * PANEL;
     vec sums[TILE_ROWS][WIDTH];
     CLEAR(sums, rows);
+    int gated = op->kind == LINEAR_GATED;
+    int64_t size = gated ? sizeof(STORED) : sizeof(float), columns = gated ? PANEL / 2 : PANEL;
+    UNROLLED for (int i = 0; i < rows; i++)
+        fetch((char *)op->output + ((row + i) * op->outputs + panel * columns) * size, columns * size);
     for (int64_t k = 0; k < words; k++, weight += PANEL, ahead += ahead_step) {
-        vec columns[WIDTH];
-        UNROLLED for (int j = 0; j < WIDTH; j++) columns[j] = load(weight + j * LANES);
+        vec weights[WIDTH];
+        UNROLLED for (int j = 0; j < WIDTH; j++) weights[j] = load(weight + j * LANES);
         __builtin_prefetch(ahead, 0, 2);
-        TYPED(accumulate)(rows, sums, input + k, words, columns);
+        TYPED(accumulate)(rows, sums, input + k, words, weights);
     }
     UNROLLED for (int i = 0; i < rows; i++) TYPED(finish_linear)(op, sums[i], row + i, panel);
 }

@@ -37,7 +37,7 @@ typedef struct {
 
 /* Up to TILE_ROWS queries of one sequence that read the same KV head. Query q belongs to row q / group. */
 typedef struct {
-    int32_t first_query, queries, table, first_reader;
+    int32_t first_query, queries, table;
 } Tile;
 
 typedef struct {

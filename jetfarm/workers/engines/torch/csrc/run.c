@@ -76,11 +76,12 @@ static void work(void *shared) {
         for (int turn = 0; turn < threads; turn++) {
             int share = (self + turn) % threads;
             int64_t first = total * share / threads, size = total * (share + 1) / threads - first;
-            while (atomic_load_explicit(&counters[share].value, memory_order_relaxed) < size) {
-                int64_t task = atomic_fetch_add_explicit(&counters[share].value, 1, memory_order_relaxed);
-                if (task >= size) break;
-                team->kernels->run(op, team->step, first + task, scratch);
-                finished++;
+            /* An atomic add waits for every earlier store, so tasks are taken several at a time until near the end. */
+            for (int64_t left; (left = size - atomic_load_explicit(&counters[share].value, memory_order_relaxed)) > 0;) {
+                int64_t count = left > 128 ? 32 : (left + 3) / 4;
+                int64_t task = atomic_fetch_add_explicit(&counters[share].value, count, memory_order_relaxed);
+                for (int64_t stop = task + count; task < stop && task < size; task++, finished++)
+                    team->kernels->run(op, team->step, first + task, scratch);
             }
         }
         if (finished) atomic_fetch_add_explicit(&counters[threads].value, finished, memory_order_release);

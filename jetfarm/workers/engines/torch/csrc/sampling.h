@@ -48,6 +48,6 @@ static void log_total(const Op *op, int64_t row) {
     for (int64_t i = 0; i < count; i += LANES) best = larger(load_upto(logits + i, count - i, -INFINITY), best);
     float top = max_of(best);
     for (int64_t i = 0; i < count; i += LANES)
-        sum += exp2_of((load_upto(logits + i, count - i, -INFINITY) - top) * LOG2_E);
+        sum += exp2_of((load_upto(logits + i, count - i, -INFINITY) - top) * LOG2_E, 0);
     ((float *)op->output)[row] = top + logf(sum_of(sum));
 }

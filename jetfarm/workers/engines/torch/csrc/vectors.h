@@ -25,15 +25,15 @@ INLINE vec load(const void *from) {
 INLINE void store(void *to, vec v) { memcpy(to, &v, sizeof v); }
 
 /* The "_upto" forms touch no more than `count` numbers, for the ends of rows. */
-INLINE vec load_upto(const float *from, int64_t count, float filler) {
-    if (__builtin_expect(count >= LANES, 1)) return load(from);
-    float lanes[LANES];
-    for (int i = 0; i < LANES; i++) lanes[i] = i < count ? from[i] : filler;
-    return load(lanes);
-}
-
 static __attribute__((noinline)) void copy_end(void *to, const void *from, int64_t bytes) {
     if (bytes > 0) memcpy(to, from, bytes);
+}
+
+INLINE vec load_upto(const float *from, int64_t count, float filler) {
+    if (__builtin_expect(count >= LANES, 1)) return load(from);
+    vec end = splat(filler);
+    copy_end(&end, from, count * 4);
+    return end;
 }
 
 INLINE void store_upto(float *to, vec v, int64_t count) {
@@ -70,22 +70,25 @@ INLINE float max_of(vec v) {
 }
 #endif
 
-/* 2^f for |f| <= 1/2, to within 3e-7. */
-INLINE vec exp2_fraction(vec f) {
-    return 1.0f + f * (0.693147182f + f * (0.240223490f + f * (0.0555035711f + f * (0.00966636852f + f * 0.00133908634f))));
+/* 2^f for |f| <= 1/2, to within 3e-7, or to within 2e-4 if `rough`, which is ample for bfloat16. */
+INLINE vec exp2_fraction(vec f, int rough) {
+    if (rough) return 1.0f + f * (0.69328293f + f * (0.24221097f + f * 0.05500893f));
+    vec high = 0.0555035711f + f * (0.00966636852f + f * 0.00133908634f);
+    return 1.0f + f * (0.693147182f + f * (0.240223490f + f * high));
 }
 
 /* 2^x. NaN stays NaN, and what would be tiny is exactly 0: masked scores must vanish, and denormals are slow. */
-INLINE vec exp2_of(vec x) {
+INLINE vec exp2_of(vec x, int rough) {
 #if LANES == 16
     vec whole = _mm512_roundscale_ps(x, 0);
-    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-100), _CMP_NLT_UQ), exp2_fraction(x - whole), whole);
+    __mmask16 visible = _mm512_cmp_ps_mask(x, splat(-100), _CMP_NLT_UQ);
+    return _mm512_maskz_scalef_ps(visible, exp2_fraction(x - whole, rough), whole);
 #else
     const float rounder = 12582912.0f; /* 1.5 * 2^23: adding it leaves the nearest integer in the low bits */
     x = choose(x > 126.0f, splat(126), x);
     vec shifted = x + rounder;
     vec power = (vec)(((uvec)shifted + 127) << 23);
-    return choose(x < -100.0f, splat(0), exp2_fraction(x - (shifted - rounder)) * power);
+    return choose(x < -100.0f, splat(0), exp2_fraction(x - (shifted - rounder), rough) * power);
 #endif
 }
 
@@ -104,6 +107,17 @@ INLINE hvec to_bfloat16(vec v) {
 #else
     uvec bits = (uvec)v;
     return __builtin_convertvector((bits + 0x7fff + ((bits >> 16) & 1)) >> 16, hvec);
+#endif
+}
+
+/* Writes bfloat16 to one half of each word, and leaves the other half alone: another thread may be writing it. */
+INLINE void store_halves(word *to, vec v, int upper) {
+    hvec narrow = to_bfloat16(v);
+#if LANES == 16
+    __m512i wide = _mm512_cvtepu16_epi32((__m256i)narrow);
+    _mm512_mask_storeu_epi16(to, 0x55555555u << upper, upper ? _mm512_slli_epi32(wide, 16) : wide);
+#else
+    for (int i = 0; i < LANES; i++) ((uint16_t *)to)[2 * i + upper] = narrow[i];
 #endif
 }
 
