@@ -1,0 +1,181 @@
+import itertools
+
+import msgspec
+
+from jetfarm.config import DispatcherSettings
+from jetfarm.dispatcher.election import TTL_S, Election
+from jetfarm.dispatcher.measure import measure
+from jetfarm.dispatcher.planner import Planner
+from jetfarm.dispatcher.window import Entry
+from jetfarm.protocol import limits
+from jetfarm.protocol.bodies import CompletionBody
+from jetfarm.protocol.fleet import Heartbeat, Lease, Receipt, Ticket
+from jetfarm.protocol.subjects import Lane
+
+serials = itertools.count(1)
+
+
+def entry(seq, prompt=None, tenant="t", priority="standard", max_tokens=99, **fields):
+    lane = Lane(priority, "m", tenant)
+    ticket = Ticket(
+        key=f"k{seq}", id="", run="", tenant=tenant, model="m", priority=priority, seq=seq, queued_ns=0, ack_subject=""
+    )
+    size = measure(tenant, CompletionBody(prompt=prompt or "x", max_tokens=max_tokens))
+    return Entry(msgspec.structs.replace(ticket, **{"kind": "completion", **fields}), lane, size)
+
+
+def lease(worker="w", held=(), slots=100, kv_tokens=100_000, **fields):
+    capacity = {"slots": slots, "kv_tokens": kv_tokens, "free_slots": slots - len(held), "free_tokens": kv_tokens}
+    usual = {"model": "m", "epoch": 0, "ttl_s": 5, "kinds": ("completion",), "context_tokens": 8192}
+    return Lease(worker=worker, serial=next(serials), held=list(held), **(capacity | usual | fields))
+
+
+def planner_with(entries, *leases, weights=None, **settings):
+    planner = Planner(DispatcherSettings(**settings), weights or {}, "d")
+    for each in leases:
+        planner.hear(each, 0)
+    for each in entries:
+        assert planner.add(each)
+    return planner
+
+
+def seqs(batch):
+    return [ticket.seq for ticket in batch.tickets]
+
+
+def hand_over(planner, now_s=0):
+    """Plan, and let each worker accept. Returns what each got."""
+    got = {}
+    for worker, batch in planner.plan(now_s):
+        got[worker] = seqs(batch)
+        held = [*planner.seats[worker].held, *got[worker]]
+        planner.answered(worker, batch, Receipt(True, lease(worker, held)), now_s)
+    return got
+
+
+def test_batches_keep_to_the_token_budget_and_one_is_in_flight_at_a_time():
+    planner = planner_with([entry(seq) for seq in range(7)], lease(), batch_tokens=300)
+    [(_, batch)] = planner.plan(0)
+    assert seqs(batch) == [0, 1, 2]
+    assert planner.plan(1) == []
+    planner.answered("w", batch, Receipt(True, lease(held=[0, 1, 2])), 1)
+    assert hand_over(planner, 1) == {"w": [3, 4, 5]}
+
+
+def test_a_batch_fits_one_message():
+    planner = planner_with([entry(seq, body=b"x" * limits.INLINE_BYTES) for seq in range(5)], lease())
+    assert hand_over(planner) == {"w": [0, 1]}
+
+
+def test_jobs_wait_for_company_only_while_the_worker_is_busy():
+    planner = planner_with([entry(1)], lease(), batch_wait_ms=500)
+    assert hand_over(planner) == {"w": [1]}
+    planner.add(entry(2))
+    assert (planner.plan(1), planner.next_due_s()) == ([], 1.5)
+    assert hand_over(planner, 1.5) == {"w": [2]}
+    planner.add(entry(3, priority="interactive"))
+    assert hand_over(planner, 2) == {"w": [3]}
+
+
+def test_a_lease_bounds_slots_and_tokens_and_a_shared_prefix_counts_once_for_its_tenant():
+    prefix = "p" * 4096
+    assert hand_over(planner_with([entry(seq) for seq in range(9)], lease(slots=2))) == {"w": [0, 1]}
+    shared = [entry(seq, prefix) for seq in range(20)]
+    assert hand_over(planner_with(shared, lease(kv_tokens=1500))) == {"w": [0, 1, 2, 3]}
+    apart = [entry(seq, prefix, tenant=f"t{seq}") for seq in range(20)]
+    assert hand_over(planner_with(apart, lease(kv_tokens=1500))) == {"w": [0]}
+
+
+def test_a_job_larger_than_any_lease_goes_to_an_empty_worker_and_is_not_passed():
+    planner = planner_with([entry(1, max_tokens=10**9), entry(2)], lease(held=[0], free_tokens=99_000))
+    assert planner.plan(1) == []
+    planner.hear(lease(), 1)
+    assert hand_over(planner, 1) == {"w": [1]}
+
+
+def test_the_order_is_priority_then_weighted_service_then_deadline():
+    entries = [entry(seq, tenant="ab"[seq // 10]) for seq in range(20)]
+    entries += [
+        entry(20, priority="bulk"),
+        entry(21, tenant="c", priority="interactive"),
+        entry(22, tenant="a", deadline=9),
+    ]
+    order = hand_over(planner_with(entries, lease(), weights={"a": 3}))["w"]
+    assert (order[:2], order[-1]) == ([21, 22], 20)
+    assert sum(10 <= seq < 20 for seq in order[1:13]) == 3
+
+
+def test_jobs_follow_their_prefix_until_the_load_is_uneven():
+    planner = planner_with([], lease("a", held=range(100, 120)), lease("b", held=range(200, 220)), batch_wait_ms=0)
+    for seq in range(8):
+        planner.add(entry(seq, "xy"[seq % 2] * 1000))
+    assert hand_over(planner) == {"a": [0, 2, 4, 6], "b": [1, 3, 5, 7]}
+    for seq in range(10, 70):
+        planner.add(entry(seq, "x" * 1000))
+    assert len(hand_over(planner)["b"]) > 10
+
+
+def test_a_kind_that_no_worker_serves_holds_up_only_its_lane():
+    assert hand_over(planner_with([entry(1, kind="score"), entry(2, tenant="u")], lease())) == {"w": [2]}
+
+
+def test_an_old_or_repeated_lease_changes_nothing():
+    old = lease()
+    planner = planner_with([entry(1)], old)
+    hand_over(planner)
+    planner.hear(old, 4)
+    assert [each.worker for each in planner.expire(5.1)] == ["w"]
+    assert [each.ticket.seq for each in planner.returned] == [1]
+
+
+def test_a_lapse_returns_only_unfinished_jobs_and_not_while_the_dispatcher_was_deaf():
+    planner = planner_with([entry(1), entry(2)], lease())
+    hand_over(planner)
+    planner.hear(lease(held=[2]), 1)
+    planner.excuse(100)
+    assert planner.expire(104) == []
+    planner.expire(106)
+    assert [each.ticket.seq for each in planner.returned] == [2]
+
+
+def test_a_refused_or_undelivered_batch_goes_to_another_worker():
+    for refuse in (True, False):
+        planner = planner_with([entry(1)], lease("a"), lease("b", held=[9]), batch_wait_ms=0)
+        [(worker, batch)] = planner.plan(0)
+        if refuse:
+            planner.answered(worker, batch, Receipt(False, lease("a", state="draining")), 0)
+        else:
+            planner.unheard(worker, batch)
+        assert (worker, hand_over(planner)) == ("a", {"b": [1]})
+
+
+def test_a_redelivered_job_that_a_worker_holds_is_not_sent_again():
+    planner = planner_with([entry(1)], lease(held=[1]), lease("idle"))
+    assert planner.plan(1) == []
+    planner.hear(lease(), 1)
+    assert [each.ticket.seq for each in planner.returned] == [1]
+
+
+def test_a_job_at_two_crashes_runs_alone_and_only_crashes_alone_count():
+    planner, rounds = planner_with([]), []
+    while not planner.is_poison(entry(1).ticket):
+        planner.hear(lease(), 0)
+        for seq in (1, 2):
+            planner.add(entry(seq))
+        rounds.append(hand_over(planner)["w"])
+        planner.expire(10)
+        planner.resign()
+    assert rounds == [[1, 2], [1, 2], [1], [1]]
+    assert not planner.is_poison(entry(2).ticket)
+
+
+def test_dispatchers_agree_on_one_leader_for_each_model_and_a_standby_takes_over():
+    elections = [Election(name) for name in "abc"]
+    for election, name in itertools.product(elections, "abc"):
+        election.hear(Heartbeat(name), 0)
+    models = [f"model-{number}" for number in range(30)]
+    assert all(sum(election.leads(model) for election in elections) == 1 for model in models)
+    assert all(any(election.leads(model) for model in models) for election in elections)
+    elections[0].hear(Heartbeat("b", leaving=True), 1)
+    elections[0].expire(TTL_S)
+    assert all(elections[0].leads(model) for model in models)
