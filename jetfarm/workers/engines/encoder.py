@@ -2,6 +2,7 @@
 
 import re
 from collections import OrderedDict
+from collections.abc import Iterator
 
 from tokenizers import Tokenizer
 
@@ -40,20 +41,20 @@ class Encoder:
             tokens += self._remember(tenant, part, known[part] or [])
         return tokens
 
-    def continuations(self, context: str, context_tokens: list[int], endings: list[str]) -> list[list[int]]:
+    def continuations(self, context: str, context_tokens: list[int], endings: list[str]) -> Iterator[list[int]]:
         """For each ending, the tokens of `context + ending` that lie beyond the count of the context's own."""
         # An ending can change only the last words' tokens, so a tail stands in for the context wherever it
         # tokenises as it did in place.
         gap = _WORD_GAP.match(context, 0, max(0, len(context) - _TAIL_CHARS))
         tail = context[gap.start(1) :] if gap else context
-        own, *joined = self._encode_each([tail] + [tail + ending for ending in endings])
+        [own] = self._encode_each([tail])
         in_place = bool(own) and context_tokens[-len(own) :] == own
-        return [
-            tokens[len(own) :]
-            if in_place and tokens[:1] == own[:1]
-            else self._encode_each([context + ending])[0][len(context_tokens) :]
-            for ending, tokens in zip(endings, joined, strict=True)
-        ]
+        for ending in endings:
+            [tokens] = self._encode_each([tail + ending])
+            if in_place and tokens[:1] == own[:1]:
+                yield tokens[len(own) :]
+            else:
+                yield self._encode_each([context + ending])[0][len(context_tokens) :]
 
     def ends(self, text: str, count: int) -> tuple[list[int], list[int]] | None:
         """The first and last tokens of a text that has well over `count`, read only as far as needed; else None."""

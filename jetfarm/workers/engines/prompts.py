@@ -1,6 +1,7 @@
 """A job's body as tokens, checked against the model. Every refusal is an InvalidJob that names the cause."""
 
 import contextlib
+from array import array
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,7 @@ class Prompt:
 @dataclass(frozen=True, slots=True)
 class ScorePrompt:
     context: list[int]
-    choices: list[list[int]]
+    choices: "list[array[int]]"  # compact, since there may be millions of tokens
 
 
 def size_of(body: Body) -> int:
@@ -88,22 +89,22 @@ class PromptBuilder:
         for index, ending in enumerate(endings):
             _check_unicode(ending, f"Choice {index}")
             if ends := self._encoder.ends(ending, limit):
-                raise self._too_long(len(context), whole, f"a choice is over {len(ends[0]) + len(ends[1]):,}")
+                raise self._too_long(len(context), whole, f"choice {index} is over {len(ends[0]) + len(ends[1]):,}")
         if not whole:
             text = text[-4096:]
             own = self._encoder.encode(tenant, text)
-        choices = self._encoder.continuations(text, own, endings)
-        for index, ending in enumerate(endings):
+        choices = []
+        for index, tokens in enumerate(self._encoder.continuations(text, own, endings)):
             # `foot` + `ball` may be one token, which leaves none beyond the context.
-            choices[index] = choices[index] or self._encoder.encode(tenant, ending)
-            if not choices[index]:
+            choice = tokens or self._encoder.encode(tenant, endings[index])
+            if not choice:
                 raise InvalidJob(f"Choice {index} has no tokens to score.")
-            self.check_tokens(choices[index], f"Choice {index}")
-        longest = max(map(len, choices))
-        if len(context) + longest > limit:
-            if not body.truncate or longest >= limit:
-                raise self._too_long(len(context), whole, f"the longest choice is {longest:,}")
-            context = _without_middle(context, limit - longest)
+            if len(choice) + (1 if body.truncate else len(context)) > limit:
+                raise self._too_long(len(context), whole, f"choice {index} is {len(choice):,}")
+            self.check_tokens(choice, f"Choice {index}")
+            choices.append(array("i", choice))
+        if len(context) > (room := limit - max(map(len, choices))):
+            context = _without_middle(context, room)
         self.check_tokens(context, "The prompt")
         return ScorePrompt(context, choices)
 

@@ -67,7 +67,7 @@ def test_continuations_equal_those_of_the_whole_text(tokenizer):
     for context in texts(300):
         own = encoder.encode("t", context)
         expected = [tokenizer.encode(context + word, add_special_tokens=False).ids[len(own) :] for word in WORDS]
-        assert encoder.continuations(context, own, WORDS) == expected
+        assert list(encoder.continuations(context, own, WORDS)) == expected
 
 
 def test_text_released_token_by_token_equals_the_decoded_text(tokenizer):
@@ -113,7 +113,7 @@ def test_a_huge_prompt_is_truncated_without_being_read_whole(monkeypatch):
     prompt = builder(tokenizer).generation("t", CompletionBody(prompt=text, max_tokens=12, truncate=True))
     assert tokenizer.decode(prompt.tokens) == "12300789"
     scored = builder(tokenizer, 9).scoring("t", ScoreBody(prompt=text, choices=["5"], truncate=True))
-    assert tokenizer.decode(scored.context + scored.choices[0]) == "123007895"
+    assert tokenizer.decode([*scored.context, *scored.choices[0]]) == "123007895"
     assert sum(map(len, read)) < 5 * PIECE_CHARS
 
 

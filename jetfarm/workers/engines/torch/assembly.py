@@ -23,6 +23,7 @@ _GIB = 1 << 30
 _WORKING_BYTES = _GIB // 2  # activations, logits and the tokenizer
 _CPU_CACHE_BYTES = 4 * _GIB
 _WARM_UP_ROWS = 48
+_TOUCHING_S = 1.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,8 +54,7 @@ def assemble(options: EngineOptions) -> Parts:
         bounds = Bounds(model.config.vocab_size, model.config.max_position_embeddings, options.model)
         if kv_tokens < bounds.context_tokens:
             bounds = Bounds(bounds.vocabulary_size, kv_tokens, "this worker's KV cache")
-        # In a virtual machine, first use of memory costs a tenth of the time of the jobs that fill it.
-        runner.attention.touch(min(pages // 5, _GIB // checkpoint.shape.page_bytes(hardware.cache_dtype)))
+        _touch_cache(runner, pages)
         controller = _warm_up(runner, min(_WARM_UP_ROWS, bounds.context_tokens), hardware)
     scheduler: Scheduler[Sequence] = Scheduler(PagePool(pages), options.slots, step_tokens)
     core = Core(scheduler, runner, Sampler(hardware.kernels), controller if options.speculation == "auto" else None)
@@ -101,6 +101,14 @@ def _step_tokens(hardware: Hardware, parameters: int) -> int:
     if hardware.device.type == "cuda":
         return 2048
     return min(768, max(96, 60_000_000_000 * hardware.threads // parameters))
+
+
+def _touch_cache(runner: Runner, pages: int) -> None:
+    """Claim up to a fifth of the cache's memory: in a virtual machine, its first use slows jobs by a tenth."""
+    deadline_s, piece = time.perf_counter() + _TOUCHING_S, pages // 80
+    for number in range(16):
+        if time.perf_counter() < deadline_s:
+            runner.attention.touch(slice(number * piece, (number + 1) * piece))
 
 
 def _warm_up(runner: Runner, rows: int, hardware: Hardware) -> Controller:

@@ -33,9 +33,11 @@ class Shape:
 
 
 class Attention(ABC):
-    @abstractmethod
-    def touch(self, pages: int) -> None:
-        """Have the system supply the memory of the first pages now, before they hold anything."""
+    cache: Tensor  # pages are its third axis
+
+    def touch(self, pages: slice) -> None:
+        """Have the system supply the memory of these pages now, before they hold anything."""
+        self.cache[:, :, pages].zero_()
 
     @abstractmethod
     def begin(self, batch: Batch) -> None:
@@ -88,9 +90,6 @@ class ReferenceAttention(Attention):
             output[rows] = torch.einsum("shgrt,sthd->srhgd", scores.softmax(-1), values).flatten(2, 3).to(output.dtype)
         return output
 
-    def touch(self, pages: int) -> None:
-        self.cache[:, :, :pages].zero_()
-
     def _group(self, batch: Batch) -> Iterator[tuple[Ints, Ints]]:
         """Rectangles of rows [span, row] with their pages [span, page]: decodes together, longer spans in slices."""
         shape = self._shape
@@ -125,9 +124,6 @@ class NativeAttention(Attention):
     def begin(self, batch: Batch) -> None:
         self.batch = batch
         self.step = self.step_for(batch.counts)
-
-    def touch(self, pages: int) -> None:
-        self.cache[:, :, :pages].zero_()
 
     def step_for(self, counts: Ints) -> Step:
         """The batch, with attention for only that many of each span's last rows."""

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -86,35 +85,45 @@ class LibraryLinear(PackedLinear):
     def __init__(self, weight: Tensor, bias: Tensor | None, gated: bool, pack: bool) -> None:
         super().__init__()
         self.outputs = len(weight) // (1 + gated)
-        self._gated = gated
         self._dtype = weight.dtype
-        self._bias = None if bias is None else bias.clone()
         self.packed = pack and _has_onednn(weight.dtype)
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 128) if self.packed else weight
+        self._weights = [
+            torch.ops.mkldnn._reorder_linear_weight(half.contiguous(), 128) if self.packed else half
+            for half in weight.chunk(1 + gated)
+        ]
+        self._biases = [None] * (1 + gated) if bias is None else bias.chunk(1 + gated)
 
     def stage(self, source: Tensor, target: Tensor, add: bool = False) -> Stage:
-        return partial(self._run_stage, source, target, add)
+        def work(rows: int) -> None:
+            output = self._product(source[: self._padded(rows)])[:rows]
+            (target[:rows].add_ if add else target[:rows].copy_)(output)
+
+        return work
 
     def project(self, rows: Tensor, target: Tensor) -> None:
         target.copy_(self.forward(rows.to(self._dtype)))
 
     def forward(self, states: Tensor) -> Tensor:
-        if self.packed:
-            rows = states.flatten(0, -2)
-            # oneDNN compiles and keeps a kernel for every count of rows that it meets.
-            padding = -len(rows) % 16 if len(rows) > 16 else 0
-            padded = functional.pad(rows, (0, 0, 0, padding)) if padding else rows
-            output: Tensor = torch.ops.mkldnn._linear_pointwise(padded, self._weight, self._bias, "none", [], "")
-            output = output[: len(rows)].view(*states.shape[:-1], output.shape[-1])
-        else:
-            output = functional.linear(states, self._weight, self._bias)
-        return functional.silu(output[..., : self.outputs]).mul_(output[..., self.outputs :]) if self._gated else output
+        rows = states.flatten(0, -2)
+        padding = self._padded(len(rows)) - len(rows)
+        output = self._product(functional.pad(rows, (0, 0, 0, padding)) if padding else rows)
+        return output[: len(rows)].view(*states.shape[:-1], self.outputs)
 
-    def _run_stage(self, source: Tensor, target: Tensor, add: bool, rows: int) -> None:
-        if add:
-            target[:rows].add_(self.forward(source[:rows]))
-        elif rows:
-            self.project(source[:rows], target[:rows])
+    def _padded(self, rows: int) -> int:
+        """oneDNN compiles and keeps a kernel for every count of rows that it meets, so it meets few."""
+        return rows + -rows % 16 if self.packed and rows > 16 else rows
+
+    def _product(self, rows: Tensor) -> Tensor:
+        first, *second = zip(self._weights, self._biases, strict=True)
+        output: Tensor
+        if not self.packed:
+            output = functional.linear(rows, *first)
+            return functional.silu(output).mul_(functional.linear(rows, *second[0])) if second else output
+        linear = torch.ops.mkldnn._linear_pointwise
+        output = linear(rows, *first, "swish" if second else "none", [], "")
+        if second:
+            output = linear.binary(rows, output, *second[0], "mul")
+        return output
 
 
 def _has_onednn(dtype: torch.dtype) -> bool:

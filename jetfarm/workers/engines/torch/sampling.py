@@ -16,7 +16,6 @@ from jetfarm.workers.engines.torch.native import Kernels, Kind, Op, Step
 from jetfarm.workers.engines.torch.pages import Tokens
 
 LOGPROB_FLOOR = -9999.0
-_LIKELY_NUCLEUS = 256
 _32_BITS, _64_BITS = 2**32 - 1, 2**64 - 1
 
 
@@ -154,15 +153,12 @@ def _lowest_kept(logits: Tensor, body: Generation) -> Tensor:
     """top_k, then top_p among what is left, then min_p. Each keeps the likeliest tokens, so one bound says it all."""
     top = logits.max()
     lowest = top + body.temperature * logits.new_tensor(body.min_p).log()
-    if 0 < body.top_k < len(logits):
-        logits = logits.topk(body.top_k).values
-        lowest = lowest.maximum(logits[-1])
-    if body.top_p < 1:
-        temperature = max(body.temperature, 1e-30)
-        wanted = body.top_p * ((logits - top) / temperature).exp().sum()
-        for count in (min(_LIKELY_NUCLEUS, len(logits)), len(logits)):  # sorting the vocabulary is the last resort
-            likeliest = logits.topk(count).values
-            short = int((((likeliest - top) / temperature).exp().cumsum(0) < wanted).sum())
-            if short < count:
-                return lowest.maximum(likeliest[short])
+    if body.top_k > 0 or body.top_p < 1:
+        # On a CPU, numpy sorts a vocabulary faster than torch finds its top few.
+        rising = torch.from_numpy(np.sort(logits.numpy())) if logits.is_cpu else logits.sort().values
+        if body.top_k > 0:
+            rising = rising[-body.top_k :]
+        mass = ((rising - top) / max(body.temperature, 1e-30)).exp().cumsum(0)
+        dropped = (mass[:-1] <= (1 - body.top_p) * mass[-1]).sum() if body.top_p < 1 else 0
+        lowest = lowest.maximum(rising[dropped])
     return lowest

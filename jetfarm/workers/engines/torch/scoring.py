@@ -22,7 +22,7 @@ class ScoreJob(Job):
     def __init__(self, request: Request, prompt: ScorePrompt) -> None:
         super().__init__(request, len(prompt.context) + sum(map(len, prompt.choices)), len(prompt.context))
         self.context = array("i", prompt.context)
-        self.choices = [array("i", choice) for choice in prompt.choices]
+        self.choices = prompt.choices
         self._logprobs = [array("d", bytes(8 * len(choice))) for choice in self.choices]
         self._order: list[tuple[int, int]] = []  # each choice, and how many tokens it inherits
         owners: list[Branch] = []  # by depth: who computes that row of the previous choice
