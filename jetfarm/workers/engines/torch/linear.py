@@ -115,15 +115,14 @@ class LibraryLinear(PackedLinear):
 
     def _product(self, rows: Tensor) -> Tensor:
         first, *second = zip(self._weights, self._biases, strict=True)
-        output: Tensor
         if not self.packed:
             output = functional.linear(rows, *first)
             return functional.silu(output).mul_(functional.linear(rows, *second[0])) if second else output
         linear = torch.ops.mkldnn._linear_pointwise
-        output = linear(rows, *first, "swish" if second else "none", [], "")
+        product: Tensor = linear(rows, *first, "swish" if second else "none", [], "")
         if second:
-            output = linear.binary(rows, output, *second[0], "mul")
-        return output
+            product = linear.binary(rows, product, *second[0], "mul")
+        return product
 
 
 def _has_onednn(dtype: torch.dtype) -> bool:
