@@ -54,6 +54,7 @@ def assemble(options: EngineOptions) -> Parts:
         bounds = Bounds(model.config.vocab_size, model.config.max_position_embeddings, options.model)
         if kv_tokens < bounds.context_tokens:
             bounds = Bounds(bounds.vocabulary_size, kv_tokens, "this worker's KV cache")
+        memory.return_freed()
         _touch_cache(runner, pages)
         controller = _warm_up(runner, min(_WARM_UP_ROWS, bounds.context_tokens), hardware)
     scheduler: Scheduler[Sequence] = Scheduler(PagePool(pages), options.slots, step_tokens)

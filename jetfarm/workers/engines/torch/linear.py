@@ -145,7 +145,7 @@ class Packer:
         parts = sources if isinstance(layers[0], nn.Linear) else [source.T for source in sources]
         weight = torch.cat(parts) if len(parts) > 1 else parts[0]
         bias = None if layers[0].bias is None else torch.cat([layer.get_parameter("bias").data for layer in layers])
-        packed: PackedLinear
+        packed: NativeLinear | LibraryLinear
         if self.is_native(weight):
             assert self._kernels
             packed = NativeLinear(weight, bias, gated, self._kernels, self._arena)
@@ -156,6 +156,8 @@ class Packer:
                 return packed
         for source in () if shared else sources:
             discard(source)
+        if len(parts) > 1 and (isinstance(packed, NativeLinear) or packed.packed):
+            discard(weight)  # malloc would keep the joined copy's memory
         return packed
 
     def is_native(self, weight: Tensor) -> bool:
