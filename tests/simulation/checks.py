@@ -27,7 +27,8 @@ class Checks:
             self._orders[order.key].append(order)
         self._jobs = defaultdict(list)  # by key, or None for what is no job
         for stored in world.stream("JOBS").history:
-            self._jobs[self._key_of_job(stored)].append(stored)
+            if stored.data:  # a cancel may store an empty message, to learn the last sequence
+                self._jobs[self._key_of_job(stored)].append(stored)
 
     def violations(self):
         checks = (self._one_result, self._answers, self._one_bill, self._streams, self._callers, self._subscription)
@@ -112,7 +113,12 @@ class Checks:
     def _streams(self):
         for key, records in self._logs.items():
             # Once the log is trimmed, a late copy of its first record is accepted again.
-            log = [fact for fact in records if fact.stored.stored_s < records[0].stored.removed_s]
+            kept = [fact for fact in records if fact.stored.stored_s < records[0].stored.removed_s]
+            log = []
+            for fact in kept:  # the first record with each number counts
+                if fact.fields["n"] >= len(log):
+                    log.append(fact)
+            self._world.counts["rival records passed over"] += len(kept) - len(log)
             if key in self._results and not self._outlived_retention(key):
                 result = self._results[key][0].fields
                 if [fact.fields["n"] for fact in log] != list(range(len(log))):

@@ -41,6 +41,8 @@ class Storm:
         for fault in rng.choices(kinds, [weights[kind] for kind in kinds], k=rng.randint(2, 14)):
             aim = (self._aim, fault, rng.choice(aimed[fault])) if fault in aimed else (fault,)
             self._loop.after(rng.uniform(0.1, STORM_S - 1), *aim)
+        if world.config.streams.retention_s <= STORM_S:
+            self._outlast_retention()
         world.jetstream.stale_reads, world.db.lost_commits = 0.3, rng.choice((0, 0.2))
         for _ in range(4):
             world.network.weather = Weather(*(rng.choice((0, 0, 0.01, 0.03, 0.1)) for _ in Weather._fields))
@@ -51,6 +53,15 @@ class Storm:
         world.jetstream.stale_reads = world.db.lost_commits = 0
         await asyncio.sleep(max(self._over_s, world.network.quiet_s) - self._loop.now_s)
         world.trace.note("storm", "is over")
+
+    def _outlast_retention(self):
+        """Keep the database or the subscriber away until results that it has not had are old enough to go."""
+        lasts_s, at_s = 2 * self._world.config.streams.retention_s + 2, self._rng.uniform(0.1, 3)
+        draw = self._rng.random()
+        if draw < 0.3:
+            self._loop.after(at_s, self._stop_database, lasts_s)
+        elif draw < 0.6:
+            self._loop.after(at_s, self._aim, lambda victim: self._freeze(victim, lasts_s), "subscriber")
 
     def _aim(self, fault, kind):
         rng, clients = self._rng, self._world.network.clients
@@ -86,8 +97,8 @@ class Storm:
         self._begin("crashes", victim)
         self._world.kill(victim, self._rng.choice((0, 0, 3)))
 
-    def _freeze(self, victim):
-        lasts_s = self._duration_s()
+    def _freeze(self, victim, lasts_s=None):
+        lasts_s = lasts_s or self._duration_s()
         self._begin("freezes", victim, lasts_s)
         self._loop.freeze(victim)
         self._loop.after(lasts_s, self._loop.thaw, victim)
@@ -125,7 +136,7 @@ class Storm:
             process.troubled_s = max(process.troubled_s, self._loop.now_s + lasts_s + 0.3)
             self._disconnect(client, lasts_s + self._rng.uniform(0, 0.3), silent=False)
 
-    def _stop_database(self):
-        lasts_s = self._rng.uniform(1, 6)
+    def _stop_database(self, lasts_s=None):
+        lasts_s = lasts_s or self._rng.uniform(1, 6)
         self._begin("database outages", lasts_s=lasts_s)
-        self._world.db.back_s = self._loop.now_s + lasts_s
+        self._world.db.back_s = max(self._world.db.back_s, self._loop.now_s + lasts_s)

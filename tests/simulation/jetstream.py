@@ -46,7 +46,7 @@ class Stream:
         self._by_subject = {}
         self._ids = {}
 
-    def append(self, message):
+    def append(self, message, *, careless):
         """Returns the stored message, and whether it was there before."""
         headers, config, now_ns = message.headers or {}, self.config, self._loop.wall_ns()
         earlier = self._ids.get(headers.get("Nats-Msg-Id"))
@@ -56,7 +56,7 @@ class Stream:
             raise Refusal(10071, f"wrong last sequence: {len(self.history)}")
         seqs = self._by_subject.setdefault(message.subject, [])
         last_seq = seqs[-1] if seqs else 0
-        if int(headers.get("Nats-Expected-Last-Subject-Sequence", last_seq)) != last_seq:
+        if int(headers.get("Nats-Expected-Last-Subject-Sequence", last_seq)) != last_seq and not careless:
             self.refused.append(message)
             raise Refusal(10071, f"wrong last sequence: {last_seq}")
         if len(seqs) >= config.get("max_msgs_per_subject", math.inf):
@@ -227,12 +227,16 @@ class JetStream:
         return True
 
     def _append(self, stream, message):
-        stored, duplicate = stream.append(message)
+        before = stream.last(message.subject)
+        # An old cluster can miss a rival write that it has only just taken. The token log is built to bear that.
+        racing = before and ".log." in message.subject and self._network.loop.now_s - before.stored_s < 0.5
+        stored, duplicate = stream.append(message, careless=racing and self._network.clustered)
         if not duplicate:
             self._trace.note("broker", f"stores it as {stream.config['name']} {stored.seq}")
             if rule := stream.config.get("republish"):
                 subject = rule["dest"][:-1] + stored.subject.removeprefix(rule["src"][:-1])
-                self._network.send_down(subject, Message(subject, stored.data, "", {"Nats-Sequence": str(stored.seq)}))
+                headers = {"Nats-Sequence": str(stored.seq), "Nats-Last-Sequence": str(before.seq if before else 0)}
+                self._network.send_down(subject, Message(subject, stored.data, "", headers))
             for consumer in stream.consumers.values():
                 consumer.deliver()
         return {"seq": stored.seq, "duplicate": duplicate}

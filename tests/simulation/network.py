@@ -19,6 +19,8 @@ class Network:
         self.taps = []  # each is called with the sender and every message that a client sends
         self.quiet_s = 0.0  # when the last late message arrives
         self.fingerprint = hashlib.sha256()  # of all that the server has received, and when
+        # The farm publishes jobs to an old cluster with no message id, so every repeat of one is stored.
+        self.clustered = rng.random() < 1 / 3
         self.loop = loop
         self._rng = rng
         self._counts = counts
@@ -121,6 +123,7 @@ class Client:
         self.unheard_s = 0.0  # until when leases and heartbeats are lost on its link
         self.tripwire = None  # (part of a subject, what happens once a message with it has left)
         self._network = network
+        self.clustered = network.clustered
         self._unsent = []
         self._on_disconnect = None
 

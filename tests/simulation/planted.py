@@ -3,10 +3,13 @@
 import dataclasses
 import time
 
+import msgspec
+
 from jetfarm.broker import consumers, custody, jetstream, results, retention
 from jetfarm.db.ledger import Ledger
 from jetfarm.dispatcher import planner
 from jetfarm.dispatcher.seat import Seat
+from jetfarm.protocol.transcript import CANCELLED, Transcript
 from jetfarm.workers.worker import Worker
 
 
@@ -58,6 +61,21 @@ def retention_ignores_the_ledger(patch):
     patch.setattr(retention, "trim", lambda connection, retention_s, billed_seq: trim(connection, retention_s, 2**62))
 
 
+def subscriber_is_not_told_of_a_purge(patch):
+    patch.setattr(results, "_check_not_overtaken", lambda cursor, purged: None)
+
+
+def errors_are_charged(patch):
+    build = Transcript.result
+
+    def result(self, ticket, ending, finished_ns):
+        charged = build(self, ticket, CANCELLED, finished_ns)
+        free = build(self, ticket, ending, finished_ns)
+        return msgspec.structs.replace(free, usage=charged.usage, cost_nanos=charged.cost_nanos)
+
+    patch.setattr(Transcript, "result", result)
+
+
 def shared_crashes_count_against_a_job(patch):
     def is_poison(self, ticket):
         return ticket.seq in self._crashes and self._crashes[ticket.seq].shared >= planner.CRASHES_BEFORE_ALONE
@@ -77,6 +95,8 @@ BUGS = {
     ledger_acks_before_its_commit: "lost bill",
     worker_restarts_a_stream: "broken stream",
     retention_ignores_the_ledger: "lost bill",
+    subscriber_is_not_told_of_a_purge: "subscription",
+    errors_are_charged: "wrong bill",
     shared_crashes_count_against_a_job: "unjust failure",
     nobody_counts_slots: "overfilled",
 }

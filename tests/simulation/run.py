@@ -67,6 +67,6 @@ def _unfinished(world, workload):
     purged = {key_of(stored.subject) for stored in results.history if stored.seq not in results.messages}
     if waiting := [seen.order.id for seen in workload.sightings if not seen.ended and seen.order.key not in purged]:
         return f"callers still wait for {waiting}"
-    if not workload.overtaken and any(seq in results.messages for seq in unseen(world, workload)):
+    if not workload.overtaken and unseen(world, workload):
         return "the subscription is behind"
     return None
