@@ -1,10 +1,14 @@
 """A batch inference farm on NATS JetStream. The names here are the SDK; docs/sdk.md describes them."""
 
-from jetfarm.errors import BrokerUnavailable, InvalidJob, JetfarmError, QueueFull, ResultsLost
-from jetfarm.ingest.blocking import BlockingFarm, BlockingJob, connect_blocking
-from jetfarm.ingest.client import Farm, connect
-from jetfarm.ingest.job import Job, JobFailed
-from jetfarm.protocol.results import Chunk, Result
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jetfarm.errors import BrokerUnavailable, InvalidJob, JetfarmError, QueueFull, ResultsLost
+    from jetfarm.ingest.blocking import BlockingFarm, BlockingJob, connect_blocking
+    from jetfarm.ingest.client import Farm, connect
+    from jetfarm.ingest.job import Job, JobFailed
+    from jetfarm.protocol.results import Chunk, Result
 
 __all__ = [
     "BlockingFarm",
@@ -22,3 +26,18 @@ __all__ = [
     "connect",
     "connect_blocking",
 ]
+
+_MODULES = ("errors", "protocol.results", "ingest.job", "ingest.client", "ingest.blocking")
+
+
+def __getattr__(name: str) -> object:
+    """Imported on first use, so that the command line can handle Ctrl-C from its first moments."""
+    for module in _MODULES if name in __all__ else ():
+        if value := getattr(importlib.import_module(f"jetfarm.{module}"), name, None):
+            globals()[name] = value
+            return value
+    raise AttributeError(f"module 'jetfarm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

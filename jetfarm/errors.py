@@ -13,7 +13,7 @@ class InvalidJob(BadInput):
     """A job breaks the protocol. `code` is the error code that its result carries."""
 
     def __init__(self, message: str, code: str = "invalid_job") -> None:
-        super().__init__(message)
+        super().__init__(message.encode(errors="backslashreplace").decode())  # it may quote broken Unicode
         self.code = code
 
 

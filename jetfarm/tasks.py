@@ -27,9 +27,7 @@ class Tasks:
     ) -> None:
         owner, self._owner = self._owner, None
         try:
-            while self._running:  # again and again: the NATS client can swallow a cancellation
-                self.cancel()
-                await asyncio.wait(self._running, timeout=0.1)
+            await self.stop()
         finally:
             if self._error and owner:
                 owner.uncancel()
@@ -48,9 +46,12 @@ class Tasks:
         if self._running:
             await asyncio.wait(self._running)
 
-    def cancel(self) -> None:
-        for task in self._running:
-            task.cancel()
+    async def stop(self) -> None:
+        """Cancel the tasks, and wait until they have ended."""
+        while self._running:  # again and again: the NATS client can swallow a cancellation
+            for task in self._running:
+                task.cancel()
+            await asyncio.wait(self._running, timeout=0.1)
 
     def _on_done(self, task: asyncio.Task[None]) -> None:
         self._running.discard(task)

@@ -1,6 +1,7 @@
 """Cancel markers. Each holds JOBS' last sequence, so a later job of the same name is untouched."""
 
 import asyncio
+import contextlib
 import re
 import time
 from collections.abc import Callable
@@ -14,19 +15,23 @@ from jetfarm.errors import InvalidJob, JetfarmError
 from jetfarm.protocol import limits
 from jetfarm.protocol.fleet import Ticket
 from jetfarm.protocol.jobs import decode_map
-from jetfarm.protocol.subjects import RUN_HASH_CHARS, Lane
+from jetfarm.protocol.subjects import NO_MODEL, RUN_HASH_CHARS, Lane, id_hash
 
 FORGET_EVERY_S = 60.0
 
 
-async def cancel(connection: Connection, tenant: str, key_or_run_hash: str) -> None:
+async def cancel(connection: Connection, tenant: str, target: str) -> None:
+    """`target` is a job's key, a run's hash or an id's hash."""
     marker = {"v": limits.VERSION, "jobs_seq": await _last_job_seq(connection, tenant)}
-    await jetstream.append(connection, connection.names.cancel(tenant, key_or_run_hash), msgspec.msgpack.encode(marker))
+    await jetstream.append(connection, connection.names.cancel(tenant, target), msgspec.msgpack.encode(marker))
 
 
 async def _last_job_seq(connection: Connection, tenant: str) -> int:
     """A publish that is sure to be refused names the last sequence. The stream's info would show other tenants."""
-    subject = connection.names.job(Lane("bulk", "-", tenant))
+    subject = connection.names.job(Lane("bulk", NO_MODEL, tenant))
+    if connection.old_cluster:  # where a refusal is a risk, store an empty message, which dispatchers drop
+        with contextlib.suppress(jetstream.StreamFull):
+            return (await jetstream.append(connection, subject, b"")).seq
     try:
         await jetstream.append(connection, subject, b"", {"Nats-Expected-Last-Sequence": str(2**62)})
     except jetstream.ApiError as error:
@@ -56,9 +61,8 @@ class Cancels:
     def covers(self, ticket: Ticket) -> bool:
         if not self._markers:
             return False
-        subjects = (
-            self._connection.names.cancel(ticket.tenant, key) for key in (ticket.key, ticket.key[:RUN_HASH_CHARS])
-        )
+        targets = (ticket.key, ticket.key[:RUN_HASH_CHARS], id_hash(ticket.tenant, ticket.id))
+        subjects = (self._connection.names.cancel(ticket.tenant, target) for target in targets)
         return any(ticket.seq <= self._markers.get(subject, 0) for subject in subjects)
 
     async def follow(self, on_news: Callable[[], None]) -> NoReturn:

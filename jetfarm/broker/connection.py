@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import nats.errors
-from nats.aio.client import Client
 from nats.aio.msg import Msg
 
+from jetfarm.broker.client import Client
 from jetfarm.config import Config, NatsSettings
 from jetfarm.errors import BadInput, BrokerUnavailable, JetfarmError
 from jetfarm.protocol.subjects import Subjects
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 OLDEST_SERVER = (2, 9, 10)
 SMALLEST_MAX_PAYLOAD = 1024 * 1024
 REQUEST_TIMEOUT_S = 3.0
+STUCK_S = 12.0  # longer than an election
 
 
 class NoResponders(BrokerUnavailable):
@@ -54,10 +55,22 @@ class Connection:
         self._waiting: dict[str, tuple[str, asyncio.Future[Msg]]] = {}
         self._first_error: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self._errors = 0
+        self._unstuck_s = time.monotonic()
+        self._complaint = ""
 
     @property
     def connected(self) -> bool:
         return self.client.is_connected
+
+    @property
+    def old_cluster(self) -> bool:
+        """Whether this is a cluster from before 2.10, which needs care in two ways.
+
+        It checks an expected sequence before it agrees on the order, so two rival appends can both succeed. And a
+        replica that is killed after refusing a write comes back with its sequences shifted.
+        """
+        version = self.client.connected_server_version
+        return (version.major, version.minor) < (2, 10) and self.client.clustered
 
     async def open(self, login: NatsSettings) -> None:
         """Connect, or fail once every server of the URL has been tried. After that it reconnects for ever."""
@@ -78,6 +91,13 @@ class Connection:
             connecting.cancel()
         self._check_server()
         await self.client.subscribe(f"{self._inbox}.r.*", cb=self._on_reply)
+        with contextlib.suppress(nats.errors.Error, RuntimeError):
+            await self.client.flush(timeout=int(REQUEST_TIMEOUT_S))
+        if "permissions violation" in str(self.client.last_error).lower():
+            await self.close()
+            raise NotPermitted(
+                f"This NATS user may not subscribe under {self._inbox.rpartition('.')[0]}. Check the tenant."
+            )
 
     async def _connect(self, login: NatsSettings) -> None:
         for path in (login.credentials, login.nkey_seed, login.tls_ca, login.tls_cert, login.tls_key):
@@ -125,7 +145,7 @@ class Connection:
 
     async def close(self) -> None:
         if self.connected:
-            with contextlib.suppress(nats.errors.Error, OSError):
+            with contextlib.suppress(nats.errors.Error, OSError, RuntimeError):
                 await self.client.flush(timeout=1)
         # The client raises if it has output for a transport that is gone; nothing can be done for that output.
         with contextlib.suppress(TimeoutError, nats.errors.Error, OSError, RuntimeError, TypeError):
@@ -143,7 +163,9 @@ class Connection:
     @contextlib.asynccontextmanager
     async def listen(self, subject: str, handler: Callable[[Msg], None]) -> AsyncIterator[None]:
         async def on_message(message: Msg) -> None:
-            handler(message)
+            # A consumer can be made to deliver anywhere, but its messages keep the subject that they were stored on.
+            if message.subject == subject or "*" in subject:
+                handler(message)
 
         self._check_open()
         subscription = await self.client.subscribe(subject, cb=on_message)
@@ -185,6 +207,16 @@ class Connection:
     def retries(self) -> "Retries":
         return Retries(self, self.patience_s)
 
+    async def unstick(self, error: Exception) -> None:
+        """Say that a call keeps failing, and try another server: this one may be cut off from its cluster."""
+        if time.monotonic() - self._unstuck_s > STUCK_S:
+            self._unstuck_s = time.monotonic()
+            if str(error) != self._complaint:
+                self._complaint = str(error)
+                log.warning("%s Still trying.", error)
+            if self.connected and "," in self.url:
+                await self.client.force_reconnect()
+
     def _check_open(self) -> None:
         if self.closed.is_set():
             raise BrokerUnavailable(f"The connection to NATS at {public_url(self.url)} is closed.")
@@ -202,9 +234,9 @@ class Connection:
         text = str(error).lower()
         if "permissions violation" in text:
             for subject, answer in self._waiting.values():
-                if f'"{subject.lower()}"' in text and not answer.done():
+                if f'{subject.lower().removeprefix("$js")}"' in text and not answer.done():
                     answer.set_exception(NotPermitted(f"This NATS user may not publish to {subject}."))
-            log.warning("%s", error)
+            log.info("%s", error)
             return
         log.debug("NATS: %r", error)
         self._errors += 1
@@ -246,6 +278,8 @@ class Retries:
         spent = self._patience_s is not None and time.monotonic() - self._since_s >= self._patience_s
         if spent or self._connection.closed.is_set():
             raise error
+        if isinstance(error, BrokerUnavailable) and time.monotonic() - self._since_s > STUCK_S:
+            await self._connection.unstick(error)
         await asyncio.sleep(self._pause_s)
         self._pause_s = min(self._pause_s * 2, 0.5)
 

@@ -31,6 +31,7 @@ class Puller:
         self._pulls = 0
         self._owed = 0
         self._gives_up_s = 0.0
+        self.missed = False  # the server has sent more than has arrived
         self.silent = False  # the last pull had no answer at all, which is how a deleted consumer looks
 
     def listening(self) -> contextlib.AbstractAsyncContextManager[None]:
@@ -67,7 +68,8 @@ class Puller:
             self._owed, self.silent = max(self._owed - 1, 0), False
         elif message.subject != f"{self._inbox}.{self._pulls}":
             return
-        elif (message.headers or {}).get("Status") in ("404", "408"):
+        elif (headers := message.headers or {}).get("Status") in ("404", "408"):
+            self.missed |= int(headers.get("Nats-Pending-Messages", self._owed)) != self._owed
             self._owed, self.silent = 0, False
         else:
             # A deleted consumer or a change of leader: let the pull time out soon rather than spin.
@@ -154,6 +156,7 @@ class Reader:
             if message.seq > self.position:
                 self.position = message.seq
                 messages.append(message)
+        puller.silent |= puller.missed  # no later message would show the gap that a lost last one leaves
         self.caught_up = not puller.silent and (not messages or messages[-1].pending == 0)
         if puller.silent:
             await self.close()

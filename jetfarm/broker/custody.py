@@ -81,10 +81,11 @@ async def conflict(connection: Connection, ticket: Ticket) -> None:
 async def bury(connection: Connection, tenant: str | None, letter: DeadLetter) -> None:
     log.warning("Dead letter %d: %s", letter.seq, letter.message)
     data = msgspec.msgpack.encode(msgspec.structs.replace(letter, start=letter.start[:DEAD_LETTER_BYTES]))
+    headers = None if connection.old_cluster else {"Nats-Msg-Id": str(letter.seq)}
     retries = connection.retries()
     while True:
         try:
-            await jetstream.append(connection, connection.names.dead(tenant), data, {"Nats-Msg-Id": str(letter.seq)})
+            await jetstream.append(connection, connection.names.dead(tenant), data, headers)
             return
         except jetstream.StreamFull as error:  # the server's disk; the stream itself drops its oldest
             await retries.pause(error)

@@ -139,12 +139,13 @@ async def append(connection: Connection, subject: str, data: bytes, headers: dic
     return await call(connection, subject, data, PubAck, headers)
 
 
-async def append_after(connection: Connection, subject: str, data: bytes, last_seq: int) -> int | None:
-    """Append only if `last_seq` is the subject's last message (0: it has none). Waits while the stream is full.
+async def append_after(connection: Connection, subject: str, data: bytes, last_seq: int | None) -> int | None:
+    """Append only if `last_seq` is the subject's last message (0: it has none; None: whatever it has).
 
-    None means that the subject has moved on, which an earlier try of this very call may have caused.
+    Waits while the stream is full. Returning None means that the subject has moved on, which an earlier
+    try of this very call may have caused.
     """
-    headers = {"Nats-Expected-Last-Subject-Sequence": str(last_seq)}
+    headers = None if last_seq is None else {"Nats-Expected-Last-Subject-Sequence": str(last_seq)}
     retries = connection.retries()
     while True:
         try:

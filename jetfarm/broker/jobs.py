@@ -1,5 +1,6 @@
 """JOBS: publishing to a lane, and finding and pulling the lanes that have work."""
 
+import logging
 import time
 
 import msgspec
@@ -11,6 +12,8 @@ from jetfarm.errors import QueueFull
 from jetfarm.protocol.jobs import Job
 from jetfarm.protocol.subjects import Lane, short_hash
 
+log = logging.getLogger(__name__)
+
 IDLE_CONSUMER_S = 3600.0
 WAKE_EVERY_S = 60.0
 
@@ -21,17 +24,22 @@ class Publisher:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._woken: set[Lane] = set()
-        self._woken_s = 0.0
+        self._woken_s = self._quiet_until_s = 0.0
 
     async def publish(self, lane: Lane, key: str, job: Job, full_wait_s: float | None) -> None:
         """Returns once the job is accepted. While the queue is full it waits, for ever if `full_wait_s` is None."""
         subject, data = self._connection.names.job(lane), _encode(job)
+        # Refusing a duplicate would put an old cluster's replicas at risk. The dispatcher drops repeats anyway.
+        headers = None if self._connection.old_cluster else {"Nats-Msg-Id": key}
         retries = Retries(self._connection, full_wait_s)
         while True:
             try:
-                await jetstream.append(self._connection, subject, data, {"Nats-Msg-Id": key})
+                await jetstream.append(self._connection, subject, data, headers)
                 break
             except jetstream.StreamFull as error:
+                if time.monotonic() >= self._quiet_until_s:
+                    self._quiet_until_s = time.monotonic() + WAKE_EVERY_S
+                    log.info("The queue is full (%s), so publishing waits for room.", error.description)
                 await retries.pause(
                     QueueFull(
                         f"The queue is full ({error.description}), so the job {job.id!r} was not accepted. "

@@ -8,12 +8,14 @@ import nats.errors
 import nats.js.errors
 from nats.js.object_store import ObjectStore
 
-from jetfarm.broker import streams
-from jetfarm.broker.connection import Connection
+from jetfarm.broker import jetstream, streams
+from jetfarm.broker.connection import Connection, Retries
 from jetfarm.config import MIB, StreamSettings
 from jetfarm.errors import BrokerUnavailable, InvalidJob, QueueFull
 from jetfarm.protocol.results import ObjectRef
 
+# A role gives up on a full bucket at once: while it waited, it would keep a slot from other tenants.
+HOLDER_WAIT_S = 0.0
 _TIMEOUT_S = 30.0
 
 
@@ -39,21 +41,31 @@ async def _store(connection: Connection, tenant: str) -> ObjectStore:
     return await connection.client.jetstream().object_store(connection.names.bucket(tenant))
 
 
-async def put(connection: Connection, tenant: str, data: bytes) -> ObjectRef:
-    """Store under a new name: replacing an object would purge by filter, which harms readers on 2.9.10."""
-    retries = connection.retries()
+async def put(connection: Connection, tenant: str, data: bytes, full_wait_s: float | None) -> ObjectRef:
+    """Raises QueueFull once the bucket has had no room for `full_wait_s`; None waits for ever.
+
+    The client purges by filter when it replaces an object or fails midway, which harms readers on 2.9.10. So each
+    object gets a new name, and none is begun without room for it.
+    """
+    retries, while_full = connection.retries(), Retries(connection, full_wait_s)
+    full = QueueFull(f"The tenant's object store has no room for {len(data):,} bytes. Raise streams.objects_mb.")
     while True:
         name = secrets.token_hex(16)
         try:
-            await (await _store(connection, tenant)).put(name, data)
-            return ObjectRef(name)
+            store = await _store(connection, tenant)
+            info = await jetstream.stream_info(connection, bucket_stream(connection, tenant))
+            if not 0 < info.config.max_bytes < info.state.bytes + len(data) * 1.01:
+                await store.put(name, data)
+                return ObjectRef(name)
         except nats.js.errors.BucketNotFoundError:
             await _ask_for_bucket(connection, tenant)
             await retries.pause(BrokerUnavailable("No dispatcher has created the tenant's object store."))
+            continue
         except nats.errors.Error as error:
-            full = getattr(error, "err_code", None) == 10077
-            failure = QueueFull if full else BrokerUnavailable
-            await retries.pause(failure(f"Cannot write {len(data):,} bytes to the object store: {error}"))
+            if getattr(error, "err_code", None) != 10077:
+                await retries.pause(BrokerUnavailable(f"Cannot write to the object store: {error}"))
+                continue
+        await while_full.pause(full)
 
 
 async def _ask_for_bucket(connection: Connection, tenant: str) -> None:

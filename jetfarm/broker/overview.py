@@ -9,7 +9,6 @@ from jetfarm.broker import jetstream, jobs, signals
 from jetfarm.broker.connection import Connection
 from jetfarm.errors import BrokerUnavailable, InvalidJob
 from jetfarm.protocol.fleet import Fleet, Lease
-from jetfarm.protocol.subjects import Lane
 
 LEDGER = "ledger"  # the durable consumer that every ledger shares
 ROLL_CALL_S = 0.5
@@ -75,7 +74,7 @@ async def overview(connection: Connection) -> Overview:
     queues = []
     for subject, stored in sorted((await jobs.subjects_in_use(connection)).items()):
         with contextlib.suppress(InvalidJob):  # a dispatcher is about to bury these
-            lane = Lane.of_subject(subject)
+            lane = names.lane(subject)
             info = await jobs.lane_info(connection, lane)
             if count := info.num_pending + info.num_ack_pending if info else stored:
                 queues.append(Queue(lane.model, lane.priority, lane.tenant, count, seen.why_waiting(lane.model)))

@@ -9,9 +9,8 @@ import msgspec
 
 from jetfarm.broker import consumers, jetstream, objects
 from jetfarm.broker.connection import Connection
-from jetfarm.errors import BrokerUnavailable, ResultsLost
+from jetfarm.errors import BrokerUnavailable, QueueFull, ResultsLost
 from jetfarm.protocol import limits
-from jetfarm.protocol.money import Usage
 from jetfarm.protocol.results import Choice, Error, Result
 
 RECHECK_S = 2.0
@@ -30,15 +29,21 @@ class Cursor(msgspec.Struct, frozen=True):
 async def store(connection: Connection, key: str, result: Result) -> bool:
     """First writer wins. False means that the job had a result already, perhaps from an earlier try of this call."""
     data = _encode(result)
-    if len(data) > limits.RESULT_BYTES:
-        error = Error("too_large", f"The result is {len(data):,} bytes, and the limit is {limits.RESULT_BYTES:,}.")
-        data = _encode(
-            msgspec.structs.replace(result, status="error", error=error, choices=[], usage=Usage(), cost_nanos=0)
-        )
-    elif len(data) > limits.INLINE_BYTES:
-        ref = await objects.put(connection, result.tenant, _encode(result.choices))
-        data = _encode(msgspec.structs.replace(result, choices=[], ref=ref))
+    if len(data) > limits.INLINE_BYTES:
+        data = _encode(await _by_reference(connection, result, len(data)))
     return await jetstream.append_after(connection, connection.names.result(result.tenant, key), data, 0) is not None
+
+
+async def _by_reference(connection: Connection, result: Result, size: int) -> Result:
+    """The result with its choices in the object store, or else an error, which is free."""
+    error = Error("too_large", f"The result is {size:,} bytes, and the limit is {limits.RESULT_BYTES:,}.")
+    if size <= limits.RESULT_BYTES:
+        try:
+            ref = await objects.put(connection, result.tenant, _encode(result.choices), objects.HOLDER_WAIT_S)
+            return msgspec.structs.replace(result, choices=[], ref=ref)
+        except QueueFull as full:
+            error = Error("storage_full", str(full), retryable=True)
+    return result.failed_with(error)
 
 
 async def stored(connection: Connection, tenant: str, key: str) -> Result | None:

@@ -1,4 +1,8 @@
-"""The token log: one history for each streamed job, with one writer at a time and any number of readers."""
+"""The token log: one history for each streamed job, with one writer at a time and any number of readers.
+
+Each append expects the one before. Where the server lets two rivals through all the same, the first record with
+a given number counts, and everybody passes over the later ones.
+"""
 
 import asyncio
 import contextlib
@@ -10,12 +14,14 @@ from nats.aio.msg import Msg
 
 from jetfarm.broker import consumers, jetstream, results
 from jetfarm.broker.connection import Connection
+from jetfarm.broker.jetstream import Stored
 from jetfarm.protocol import limits
 from jetfarm.protocol.fleet import Ticket
 from jetfarm.protocol.results import Chunk
 from jetfarm.protocol.transcript import Ending, Meter, Record, Transcript
 
 READER_BACKLOG = 1024  # live records held for a slow reader; past that it replays from the log
+FETCHED_SINGLY = 16  # records; a consumer is faster only for more
 
 _decode = msgspec.msgpack.Decoder(Record).decode
 _encode = msgspec.msgpack.Encoder().encode
@@ -50,13 +56,20 @@ class TokenLog:
             raise Fenced
         if last is None or last.seq == self._last_seq:
             return
-        async with consumers.reading(self._connection, stream, self._subject, self._last_seq) as reader:
-            while self._last_seq < last.seq:
-                messages = await reader.read()
-                for message in messages:
-                    self._apply(_decode(message.data), message.seq)
-                if not messages and await jetstream.last_message(self._connection, stream, self._subject) is None:
-                    raise Fenced
+        if _decode(last.data).n - self._records > FETCHED_SINGLY:
+            async with consumers.reading(self._connection, stream, self._subject, self._last_seq) as reader:
+                while self._last_seq < last.seq and not reader.caught_up:
+                    for message in await reader.read():
+                        self._read(message)
+        while self._last_seq < last.seq:  # also whatever a consumer on a lagging replica lacked
+            following = await self._next()
+            if following is None:
+                raise Fenced
+            self._read(following)
+
+    async def _next(self) -> Stored | None:
+        stream = self._connection.names.tokens_stream
+        return await jetstream.next_message(self._connection, stream, self._last_seq + 1, self._subject)
 
     async def append(self, chunks: Sequence[Chunk], meter: Meter, end: Ending | None = None) -> None:
         """Append in as few records as fit a message. Raises Fenced."""
@@ -67,19 +80,36 @@ class TokenLog:
         if len(data) > limits.INLINE_BYTES and len(chunks) > 1:
             await self.append(chunks[: len(chunks) // 2], meter)
             await self.append(chunks[len(chunks) // 2 :], meter, end)
-            return
-        seq = await jetstream.append_after(self._connection, self._subject, data, self._last_seq)
-        if seq is None:
-            # The record may be there all the same, if only the answer to an earlier try was lost.
-            last = await jetstream.last_message(self._connection, self._connection.names.tokens_stream, self._subject)
-            if last is None or last.data != data:
+            return None
+        connection = self._connection
+        while True:
+            # An old cluster refuses a second first record on its replicas, where a refusal is a risk.
+            expected = None if connection.old_cluster and self.empty else self._last_seq
+            seq = await jetstream.append_after(connection, self._subject, data, expected)
+            if seq is not None and not connection.old_cluster:
+                return self._apply(record, seq)
+            # See who has this number. After a refusal it may be us, if only the answer to an earlier try was lost.
+            tried_after = self._last_seq
+            while message := await self._next():
+                if self._read(message):
+                    if message.data != data:
+                        raise Fenced
+                    return None
+            if self._last_seq == tried_after:
                 raise Fenced
-            seq = last.seq
-        self._apply(record, seq)
+
+    def _read(self, message: Stored) -> bool:
+        """Whether the record counts."""
+        record = _decode(message.data)
+        if record.n > self._records:  # the log's start is trimmed
+            raise Fenced
+        if record.n < self._records:
+            self._last_seq = message.seq
+            return False
+        self._apply(record, message.seq)
+        return True
 
     def _apply(self, record: Record, seq: int) -> None:
-        if record.n != self._records:
-            raise Fenced
         self.transcript.add(record.chunks)
         self.transcript.meter = record.meter
         self.digest, self.ending = record.digest, record.end
@@ -106,34 +136,46 @@ async def follow(connection: Connection, tenant: str, key: str) -> AsyncGenerato
         while not await jetstream.peek(connection, names.results_stream, names.result(tenant, key)):
             last = await jetstream.peek(connection, names.tokens_stream, names.log(tenant, key))
             behind = last is not None and _decode(last).n >= expected
-            sources = [_replay(connection, names.log(tenant, key), position)] if behind else []
-            for source in [*sources, _live(live, names.tokens(tenant, key))]:
-                async with contextlib.aclosing(source):
-                    async for record, seq in source:
-                        if record.n > expected:
-                            break
-                        if record.n == expected:
-                            expected, position = expected + 1, seq
-                            yield record
-                            if record.end:
-                                return
+            if behind:
+                source = _replay(connection, names.log(tenant, key), position, then=live)
+            else:
+                source = _live(live, position)
+            async with contextlib.aclosing(source):
+                async for record, seq in source:
+                    if record.n > expected:  # the log's start is trimmed, so the job has ended
+                        return
+                    position = seq
+                    if record.n == expected:
+                        expected += 1
+                        yield record
+                        if record.end:
+                            return
 
 
-async def _replay(connection: Connection, subject: str, position: int) -> AsyncGenerator[tuple[Record, int], None]:
+async def _replay(
+    connection: Connection, subject: str, position: int, then: asyncio.Queue[Msg]
+) -> AsyncGenerator[tuple[Record, int], None]:
     async with consumers.reading(connection, connection.names.tokens_stream, subject, position) as reader:
         while not reader.caught_up:
             for message in await reader.read():
                 yield _decode(message.data), message.seq
+    async for item in _live(then, reader.position):
+        yield item
 
 
-async def _live(live: asyncio.Queue[Msg], subject: str) -> AsyncGenerator[tuple[Record, int], None]:
-    """Records as the server republishes them, until a pause or the news of a result."""
+async def _live(live: asyncio.Queue[Msg], position: int) -> AsyncGenerator[tuple[Record, int], None]:
+    """The records after `position` as the server republishes them, until a pause, a gap or the news of a result."""
     while True:
         try:
             async with asyncio.timeout(results.RECHECK_S / 2):
                 message = await live.get()
         except TimeoutError:
             return
-        if message.subject != subject:
+        headers = message.headers or {}
+        if message.subject.split(".")[1] != "tokens":
             return
-        yield _decode(message.data), int((message.headers or {}).get("Nats-Sequence", 0))
+        if (seq := int(headers["Nats-Sequence"])) > position:
+            if int(headers["Nats-Last-Sequence"]) != position:
+                return
+            position = seq
+            yield _decode(message.data), seq

@@ -39,11 +39,15 @@ class Ledger:
         self._db = db
         self._holding: list[Stored] = []
 
-    async def run(self, stop: asyncio.Event) -> None:
+    async def run(self, stop: asyncio.Event, at_once: asyncio.Event | None = None) -> None:
+        """Serve until `stop`. Unless `at_once` is set by then, it first bills what its open pull brings."""
         async with Tasks() as tasks:
-            for loop in (self._bill, self._keep_alive, self._trim):
-                tasks.spawn(loop())
+            billing = tasks.spawn(self._bill(stop))
+            tasks.spawn(self._keep_alive())
+            tasks.spawn(self._trim())
             await stop.wait()
+            if not (at_once and at_once.is_set()):
+                await asyncio.wait([billing], timeout=3 * consumers.PULL_S)
         await consumers.nak(self._connection, (message.ack_subject for message in self._holding))
 
     async def _declare(self) -> None:
@@ -52,13 +56,13 @@ class Ledger:
             self._connection, names.results_stream, LEDGER, names.under("results.*.*.*"), self._settings.ack_wait_s
         )
 
-    async def _bill(self) -> None:
+    async def _bill(self, stop: asyncio.Event) -> None:
         await self._patiently(self._db.migrate if self._db.is_sqlite else self._db.check)
         await self._declare()
         self.started.set()
         puller = consumers.Puller(self._connection, self._connection.names.results_stream, LEDGER)
         async with puller.listening():
-            while True:
+            while puller.open or not stop.is_set():
                 self._holding = await puller.fetch(BATCH_RESULTS)
                 if self._holding:
                     await self._record(self._holding)

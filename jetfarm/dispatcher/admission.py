@@ -1,6 +1,7 @@
 """From a delivery to a job that a worker can run, or to the answer that it gets instead."""
 
 import asyncio
+from dataclasses import dataclass
 
 from jetfarm.broker import consumers, custody, jetstream, objects, results
 from jetfarm.broker.connection import Connection
@@ -9,14 +10,20 @@ from jetfarm.broker.jetstream import Stored
 from jetfarm.config import Config
 from jetfarm.dispatcher.measure import measure
 from jetfarm.dispatcher.window import Entry
-from jetfarm.errors import InvalidJob
+from jetfarm.errors import InvalidJob, QueueFull
 from jetfarm.protocol import jobs, limits
 from jetfarm.protocol.fleet import Ticket
-from jetfarm.protocol.subjects import Lane, job_key
-from jetfarm.protocol.transcript import failure
+from jetfarm.protocol.subjects import NO_MODEL, Lane, job_key
+from jetfarm.protocol.transcript import Ending, failure
 
 LARGE_BODIES_AT_ONCE = 4
 MISADDRESSED_SCAN = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    ticket: Ticket
+    ending: Ending
 
 
 class Admission:
@@ -26,8 +33,11 @@ class Admission:
         self._large = asyncio.Semaphore(LARGE_BODIES_AT_ONCE)
         self._scanned: dict[str, int] = {}
 
-    async def admit(self, lane: Lane, delivery: Stored) -> Entry | None:
-        """None means that the delivery has been answered and acknowledged."""
+    async def admit(self, lane: Lane, delivery: Stored) -> Entry | Refusal | None:
+        """None means that the delivery has been settled and acknowledged."""
+        if lane.model == NO_MODEL and not delivery.data:  # published only to learn its sequence
+            await consumers.ack(self._connection, [delivery.ack_subject])
+            return None
         try:
             fields = jobs.decode_map(delivery.data)
             run, job_id = jobs.identify(fields)
@@ -47,13 +57,14 @@ class Admission:
             ack_subject=delivery.ack_subject,
             price=self._config.price(lane.model),
         )
+        verdict: Entry | Refusal
         try:
-            entry = await self._read(lane, ticket, fields)
+            verdict = await self._read(lane, ticket, fields)
         except InvalidJob as error:
-            if not await self._has_result(ticket):
-                await custody.end_early(self._connection, ticket, failure(error.code, str(error)))
-            return None
-        return None if await self._has_result(ticket) else entry
+            verdict = Refusal(ticket, failure(error.code, str(error)))
+        except QueueFull as error:
+            verdict = Refusal(ticket, failure("storage_full", str(error), retryable=True))
+        return None if await self._has_result(ticket) else verdict
 
     async def _read(self, lane: Lane, ticket: Ticket, fields: dict[str, object]) -> Entry:
         job = jobs.parse_job(fields)
@@ -70,7 +81,9 @@ class Admission:
         if len(encoded) <= limits.INLINE_BYTES:
             ticket.body = encoded
         else:
-            ticket.body_ref = job.body_ref or await objects.put(self._connection, lane.tenant, encoded)
+            ticket.body_ref = job.body_ref or await objects.put(
+                self._connection, lane.tenant, encoded, objects.HOLDER_WAIT_S
+            )
         return Entry(ticket, lane, measure(lane.tenant, body))
 
     async def _has_result(self, ticket: Ticket) -> bool:
@@ -112,6 +125,6 @@ class Admission:
 
 def _tenant_of(subject: str) -> str | None:
     try:
-        return Lane.of_subject(f"bulk.-.{subject.rpartition('.')[2]}").tenant
+        return Lane.of_subject(f"bulk.{NO_MODEL}.{subject.rpartition('.')[2]}").tenant
     except InvalidJob:
         return None

@@ -27,6 +27,7 @@ class Feed:
         self.lane = lane
         self.active_s = time.monotonic()  # when the lane last had a job
         self.stored = 0  # how many JOBS held at the last look
+        self.model_busy = False  # whether any job of its model was under way then
         self._connection = connection
         self._ack_wait_s = ack_wait_s
         self._room = room
@@ -88,7 +89,9 @@ class Feed:
         if self.stored and time.monotonic() - self._checked_s > RECHECK_S:
             self._checked_s = time.monotonic()
             info = await jobs.lane_info(self._connection, self.lane)
-            if info and not info.num_ack_pending:
+            # A cluster can also go on counting deliveries whose messages are gone.
+            stuck = not self.model_busy and self._checked_s - self.active_s > 2 * self._ack_wait_s
+            if info and (stuck or not info.num_ack_pending):
                 await jobs.forget_lane(self._connection, self.lane)
             silent = True
         if silent:

@@ -41,6 +41,11 @@ class Planner:
     def empty(self) -> bool:
         return not (self._entries or self.seats or self._crashes or self.returned)
 
+    @property
+    def busy(self) -> bool:
+        """Whether any job waits here or runs on a worker, whoever sent it there."""
+        return bool(self._entries) or any(seat.held for seat in self.seats.values())
+
     def custody(self) -> Iterator[Ticket]:
         """The deliveries that the dispatcher must keep alive. Workers see to those that they hold."""
         bound = (entry for seat in self.seats.values() for entry in seat.staged + seat.flight)
@@ -53,12 +58,16 @@ class Planner:
         """The job has a result."""
         self._crashes.pop(ticket.seq, None)
 
+    def has_twin(self, ticket: Ticket) -> bool:
+        """Whether another message with the job's key is under way. This one must then wait for its result."""
+        return ticket.key in self._entries and self._entries[ticket.key].ticket.seq != ticket.seq
+
     def add(self, entry: Entry) -> bool:
-        """False if another message with the job's key is under way: this one must wait for its result."""
+        """False if it has a twin."""
         ticket = entry.ticket
+        if self.has_twin(ticket):
+            return False
         if known := self._entries.get(ticket.key):
-            if known.ticket.seq != ticket.seq:
-                return False
             known.ticket.ack_subject = ticket.ack_subject
             if any(ticket.seq in seat.handed for seat in self.seats.values()):
                 self._adopted.add(ticket.seq)
@@ -118,8 +127,9 @@ class Planner:
     def plan(self, now_s: float) -> list[tuple[str, Batch]]:
         """The batches to send now, by worker. Each must be followed by `answered` or `unheard`, or lapse."""
         seats = [seat for seat in self.seats.values() if seat.open]
-        self._stage_suspects(seats, now_s)
-        self._stage(seats, now_s)
+        taking = list(seats)  # one that is being emptied for a suspect must still be sent what it has staged
+        self._stage_suspects(taking, now_s)
+        self._stage(taking, now_s)
         due = [seat for seat in seats if (due_s := seat.due_s(self._settings)) is not None and due_s <= now_s]
         return [(seat.lease.worker, self._launch(seat)) for seat in due]
 

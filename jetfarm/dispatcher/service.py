@@ -13,14 +13,13 @@ from jetfarm.broker.cancels import Cancels
 from jetfarm.broker.connection import Connection, NoResponders
 from jetfarm.broker.jetstream import Stored
 from jetfarm.config import MIB, Config
-from jetfarm.dispatcher.admission import Admission
+from jetfarm.dispatcher.admission import Admission, Refusal
 from jetfarm.dispatcher.election import Election
 from jetfarm.dispatcher.feed import Feed
 from jetfarm.dispatcher.planner import CRASHES_ALONE, Planner
-from jetfarm.dispatcher.window import Entry
 from jetfarm.errors import BrokerUnavailable, InvalidJob, JetfarmError
 from jetfarm.protocol.fleet import Batch, Fleet, Heartbeat, Lease, Receipt, Ticket
-from jetfarm.protocol.subjects import Lane, unescape
+from jetfarm.protocol.subjects import NO_MODEL, Lane, unescape
 from jetfarm.protocol.transcript import CANCELLED, EXPIRED, Ending, failure
 from jetfarm.tasks import Tasks
 
@@ -59,12 +58,13 @@ class Dispatcher:
         self._changed = asyncio.Event()
         self._tasks = Tasks()
 
-    async def run(self, stop: asyncio.Event) -> None:
+    async def run(self, stop: asyncio.Event, at_once: asyncio.Event | None = None) -> None:
+        """Serve until `stop`. Unless `at_once` is set by then, it first lets its open pulls run out."""
         async with contextlib.AsyncExitStack() as stack:
             await stack.enter_async_context(self._tasks)
             self._tasks.spawn(self._start(stack))
             await stop.wait()
-            await self._leave()
+            await self._leave(patiently=not (at_once and at_once.is_set()))
 
     def fleet(self) -> Fleet:
         workers = [seat.lease for planner in self._planners.values() for seat in planner.seats.values()]
@@ -73,6 +73,8 @@ class Dispatcher:
     async def _start(self, stack: contextlib.AsyncExitStack) -> None:
         connection, names = self._connection, self._connection.names
         await streams.declare_streams(connection, self._config.streams)
+        if connection.old_cluster:
+            log.warning("This cluster is older than 2.10, and its replicas can drift apart. Upgrade it for production.")
         self._tasks.spawn(self._cancels.follow(self._sweep))
         await self._cancels.loaded.wait()
         for listener in (
@@ -91,12 +93,18 @@ class Dispatcher:
             self._tasks.spawn(loop())
         self.started.set()
 
-    async def _leave(self) -> None:
+    async def _leave(self, *, patiently: bool) -> None:
         """Hand everything back at once, so that a standby need not wait for timeouts."""
         self._leaving = True
         await signals.announce(self._connection, self._connection.names.dispatchers, Heartbeat(self.name, leaving=True))
-        self._tasks.cancel()
-        await consumers.nak(self._connection, self._custody())
+        for feed in self._feeds.values():
+            feed.stop()
+        deadline_s = time.monotonic() + 2 * consumers.PULL_S
+        while patiently and self._feeds and time.monotonic() < deadline_s:
+            await asyncio.sleep(0.02)
+        held = self._custody()
+        await self._tasks.stop()  # first, or our own pulls would catch the jobs again
+        await consumers.nak(self._connection, held)
 
     def _custody(self) -> list[str]:
         waiting = [ticket.ack_subject for planner in self._planners.values() for ticket in planner.custody()]
@@ -116,7 +124,7 @@ class Dispatcher:
         self._changed.set()
 
     def _on_heartbeat(self, heartbeat: Heartbeat, _: str) -> None:
-        if not heartbeat.leaving and heartbeat.dispatcher not in self._election.members:
+        if not (self._leaving or heartbeat.leaving or heartbeat.dispatcher in self._election.members):
             self._reply(self._connection.names.dispatchers, Heartbeat(self.name))
         self._election.hear(heartbeat, time.monotonic())
 
@@ -127,12 +135,13 @@ class Dispatcher:
     def _on_why(self, subject: str, reply: str) -> None:
         with contextlib.suppress(InvalidJob):
             lane = Lane.of_subject(subject)
-            if reply.startswith(f"{self._connection.names.inbox(lane.tenant)}."):  # never publish where a tenant says
+            # Never publish just anywhere that a tenant says. `_R_` is the server's own way back to another account.
+            if reply.startswith((f"{self._connection.names.inbox(lane.tenant)}.", "_R_.")):
                 self._reply(reply, self.fleet().why_waiting(lane.model))
 
     def _on_bucket_request(self, subject: str, _: str) -> None:
         with contextlib.suppress(InvalidJob):
-            tenant = Lane("bulk", "-", unescape(subject.rpartition(".")[2])).tenant
+            tenant = Lane("bulk", NO_MODEL, unescape(subject.rpartition(".")[2])).tenant
             if tenant not in self._buckets:
                 self._buckets.add(tenant)
                 self._tasks.spawn(self._declare_bucket(tenant))
@@ -202,12 +211,15 @@ class Dispatcher:
         if entry is None:
             return
         planner = self._planner(lane.model)
-        if planner.is_poison(entry.ticket):
-            await self._end(entry, POISON)
-        elif not planner.add(entry):
+        if planner.has_twin(entry.ticket):
             await consumers.nak(self._connection, [delivery.ack_subject], TWIN_WAIT_S)
-        elif self._verdict(entry.ticket):
-            self._sweep_due = True
+        elif isinstance(entry, Refusal):
+            await self._end(entry.ticket, entry.ending)
+        elif planner.is_poison(entry.ticket):
+            await self._end(entry.ticket, POISON)
+        else:
+            planner.add(entry)
+            self._sweep_due |= self._verdict(entry.ticket) is not None
 
     def _verdict(self, ticket: Ticket) -> Ending | None:
         if self._cancels.covers(ticket):
@@ -220,12 +232,14 @@ class Dispatcher:
         for planner in self._planners.values():
             for entry in planner.remove(lambda ticket: self._verdict(ticket) is not None):
                 self._hold(
-                    entry.lane, entry.ticket.ack_subject, self._end(entry, self._verdict(entry.ticket) or EXPIRED)
+                    entry.lane,
+                    entry.ticket.ack_subject,
+                    self._end(entry.ticket, self._verdict(entry.ticket) or EXPIRED),
                 )
 
-    async def _end(self, entry: Entry, ending: Ending) -> None:
-        await custody.end_early(self._connection, entry.ticket, ending)
-        self._planner(entry.lane.model).forget(entry.ticket)
+    async def _end(self, ticket: Ticket, ending: Ending) -> None:
+        await custody.end_early(self._connection, ticket, ending)
+        self._planner(ticket.model).forget(ticket)
 
     async def _dispatch(self) -> None:
         while True:
@@ -282,7 +296,7 @@ class Dispatcher:
             for feed in self._feeds.values():
                 feed.tick()
             self._changed.set()
-            await signals.announce(connection, connection.names.dispatchers, Heartbeat(self.name))
+            await signals.announce(connection, connection.names.dispatchers, Heartbeat(self.name, self._leaving))
             if now_s - kept_s >= self._config.streams.ack_wait_s / 4:
                 kept_s = now_s
                 await consumers.keep_alive(connection, self._custody())
@@ -312,9 +326,10 @@ class Dispatcher:
             stored = await jobs.subjects_in_use(self._connection)
             for feed in self._feeds.values():
                 feed.stored = stored.get(self._connection.names.job(feed.lane), 0)
+                feed.model_busy = self._planner(feed.lane.model).busy or feed.lane in self._busy
             for subject in stored:
                 try:
-                    self._feed(Lane.of_subject(subject))
+                    self._feed(self._connection.names.lane(subject))
                 except InvalidJob as error:
                     await self._admission.clear_misaddressed(subject, error)
             await asyncio.sleep(SURVEY_S)

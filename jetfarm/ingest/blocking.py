@@ -1,6 +1,7 @@
 """The SDK for code that does not await. It runs its own event loop in a thread, so it also works in a notebook."""
 
 import asyncio
+import itertools
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
@@ -108,9 +109,15 @@ class BlockingFarm:
     def submit(self, **arguments: Any) -> BlockingJob:
         return BlockingJob(self._loop, self._loop.wait(self._farm.submit(**arguments)))
 
-    def submit_many(self, jobs: Iterable[Mapping[str, Any]], **arguments: Any) -> list[BlockingJob]:
-        """`jobs` is read in the client's own thread."""
-        return [BlockingJob(self._loop, job) for job in self._loop.wait(self._farm.submit_many(jobs, **arguments))]
+    def submit_many(
+        self, jobs: Iterable[Mapping[str, Any]], *, in_flight: int = 256, **shared: Any
+    ) -> list[BlockingJob]:
+        """`jobs` is read in the caller's thread, `in_flight` at a time, so it may itself use this client."""
+        accepted: list[Job] = []
+        unread = iter(jobs)
+        while some := list(itertools.islice(unread, max(in_flight, 1))):
+            accepted += self._loop.wait(self._farm._submit_from(len(accepted), some, in_flight, shared))
+        return [BlockingJob(self._loop, job) for job in accepted]
 
     def job(self, id: str, *, run: str = "") -> BlockingJob:
         return BlockingJob(self._loop, self._farm.job(id, run=run))
@@ -118,7 +125,7 @@ class BlockingFarm:
     def results(self, run: str | None = None, **arguments: Any) -> Iterator[Result]:
         return self._loop.each(self._farm.results(run, **arguments))
 
-    def cancel(self, id: str | None = None, *, run: str = "") -> None:
+    def cancel(self, id: str | None = None, *, run: str | None = None) -> None:
         self._loop.wait(self._farm.cancel(id, run=run))
 
     def why_waiting(self, model: str) -> str | None:

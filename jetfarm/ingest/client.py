@@ -19,7 +19,16 @@ from jetfarm.ingest.job import Job
 from jetfarm.protocol import jobs, limits
 from jetfarm.protocol.fleet import Fleet
 from jetfarm.protocol.results import Result
-from jetfarm.protocol.subjects import DEFAULT_PREFIX, DEFAULT_TENANT, Lane, Subjects, check_name, job_key, run_hash
+from jetfarm.protocol.subjects import (
+    DEFAULT_PREFIX,
+    DEFAULT_TENANT,
+    Lane,
+    Subjects,
+    check_name,
+    id_hash,
+    job_key,
+    run_hash,
+)
 from jetfarm.tasks import Tasks
 
 DEFAULT_URL = "nats://127.0.0.1:4222"
@@ -123,12 +132,15 @@ class Farm:
             raise InvalidJob("A job needs either `messages` or `prompt`.")
         kind = "chat" if messages is not None else "completion" if choices is None else "score"
         fields = {"messages": messages, "prompt": prompt, "choices": choices, **parameters}
+        # Arrays and their scalars, as a data frame yields them.
+        fields = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in fields.items()}
         connection, publisher = self._open()
         lane = Lane(priority, model, self.tenant)
         run, id = jobs.identify({"run": run, "id": secrets.token_hex(16) if id is None else id})
         deadline_s = _unix_seconds(deadline)
         _, body = jobs.checked_body(model, kind, fields)
-        ref = await objects.put(connection, self.tenant, body) if len(body) > limits.INLINE_BYTES else None
+        large = len(body) > limits.INLINE_BYTES
+        ref = await objects.put(connection, self.tenant, body, self._full_s) if large else None
         envelope = jobs.Job(
             v=limits.VERSION,
             id=id,
@@ -154,6 +166,15 @@ class Farm:
         `jobs` is read only as fast as the farm accepts them, at most `in_flight` ahead. If one is invalid, all
         before it are accepted before InvalidJob is raised, and a few after it may be.
         """
+        return await self._submit_from(0, jobs, in_flight, shared)
+
+    async def _submit_from(
+        self,
+        first: int,
+        jobs: Iterable[Mapping[str, Any]] | AsyncIterable[Mapping[str, Any]],
+        in_flight: int,
+        shared: Mapping[str, Any],
+    ) -> list[Job]:
         if in_flight < 1:
             raise BadInput(f"`in_flight` is {in_flight}, and must be at least 1.")
         room = asyncio.Semaphore(in_flight)
@@ -162,6 +183,8 @@ class Farm:
 
         async def submit_one(position: int, arguments: Mapping[str, Any]) -> None:
             try:
+                if not isinstance(arguments, Mapping) or not ("model" in arguments or "model" in shared):
+                    raise InvalidJob("A job is a dict of `submit`'s arguments, and needs a `model`.")
                 accepted[position] = await self.submit(**{**shared, **arguments})
             except InvalidJob as error:
                 refused[position] = error
@@ -178,7 +201,7 @@ class Farm:
             await tasks.join()
         if refused:
             position = min(refused)
-            raise InvalidJob(f"jobs[{position}]: {refused[position]}", refused[position].code)
+            raise InvalidJob(f"jobs[{first + position}]: {refused[position]}", refused[position].code)
         return [accepted[position] for position in range(len(accepted))]
 
     def job(self, id: str, *, run: str = "") -> Job:
@@ -200,14 +223,17 @@ class Farm:
             check_name("subscription's name", name, limits.NAME_BYTES)
         return results.subscribe(self._connection, self.tenant, run, name, follow=follow, skip_lost=skip_lost)
 
-    async def cancel(self, id: str | None = None, *, run: str = "") -> None:
-        """Cancel one job, or with no `id` all of a run. Jobs submitted afterwards are untouched."""
-        if id is not None:
-            return await self.job(id, run=run).cancel()
-        if not run:
+    async def cancel(self, id: str | None = None, *, run: str | None = None) -> None:
+        """Cancel a job, a whole run, or with an `id` alone its jobs in any run. Later jobs are untouched."""
+        if id is None and not run:
             raise BadInput("Name a job's id or a run to cancel.")
-        check_name("run", run, limits.NAME_BYTES)
-        return await cancels.cancel(self._connection, self.tenant, run_hash(self.tenant, run))
+        if id is None:
+            target = run_hash(self.tenant, check_name("run", run, limits.NAME_BYTES))
+        elif run is None:
+            target = id_hash(self.tenant, check_name("id", id, limits.NAME_BYTES))
+        else:
+            target = job_key(self.tenant, *jobs.identify({"run": run, "id": id}))
+        await cancels.cancel(self._connection, self.tenant, target)
 
     async def why_waiting(self, model: str) -> str | None:
         """What keeps the model's jobs from moving, such as a lack of workers; None if nothing does."""

@@ -4,12 +4,9 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
 
-import msgspec
-
 from jetfarm.broker import cancels, results, tokens
 from jetfarm.broker.connection import Connection
 from jetfarm.errors import JetfarmError
-from jetfarm.protocol.money import Usage
 from jetfarm.protocol.results import Chunk, Error, Result
 from jetfarm.protocol.subjects import job_key
 from jetfarm.protocol.transcript import Transcript
@@ -42,7 +39,10 @@ class Job:
         return f"Job(id={self.id!r}, run={self.run!r})"
 
     async def result(self, timeout: float | None = None) -> Result:
-        """Wait for the job's end. Raises JobFailed on an error; a cancelled job returns what it had generated."""
+        """Wait for the job's end. Raises JobFailed on an error; a cancelled job returns what it had generated.
+
+        After `timeout` seconds it raises TimeoutError, and the job goes on.
+        """
         async with asyncio.timeout(timeout):
             return self._checked(await results.wait(self._connection, self._tenant, self._key))
 
@@ -81,9 +81,7 @@ class Job:
     def _checked(self, result: Result) -> Result:
         if self._conflicts(result):
             error = Error("id_conflict", "Its id already names a job with another model or body. Use a new id.")
-            result = msgspec.structs.replace(
-                result, status="error", error=error, choices=[], scores=None, usage=Usage(), cost_nanos=0
-            )
+            result = result.failed_with(error)
         if result.error:
             raise JobFailed(result, result.error)
         return result

@@ -97,7 +97,7 @@ class Fleet(msgspec.Struct, frozen=True):
     def why_waiting(self, model: str) -> str:
         """What keeps a model's jobs from moving; empty if nothing does."""
         if not self.dispatchers:
-            return "no dispatcher is running; start one with `jetfarm dispatcher`"
+            return "no dispatcher is running; start one with `jetfarm dispatcher`, or check the prefix"
         if self.results_full:
             return "RESULTS is full; start a ledger, shorten streams.retention_s or raise streams.results_mb"
         if any(lease.model == model and lease.state == "serving" for lease in self.workers):

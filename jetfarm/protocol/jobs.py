@@ -1,6 +1,7 @@
 """The job as a producer publishes it. Any bytes decode to a job or raise InvalidJob."""
 
 import hashlib
+import json
 from typing import Annotated
 
 import msgspec
@@ -13,7 +14,7 @@ from jetfarm.protocol.results import ObjectRef
 from jetfarm.protocol.subjects import check_name
 
 _JSON_START = frozenset(b"{ \t\r\n")  # none of these can begin a msgpack map
-_sorted = msgspec.msgpack.Encoder(order="sorted")
+_sorted = msgspec.msgpack.Encoder(order="sorted", enc_hook=str)  # only subclasses of str reach the hook
 _DEFAULTS = {kind: {field.name: field.default for field in msgspec.structs.fields(kind)} for kind in KINDS.values()}
 
 
@@ -38,8 +39,19 @@ def decode_map(data: bytes) -> dict[str, object]:
     except RecursionError:
         raise InvalidJob("The message is nested too deeply.") from None
     except (msgspec.DecodeError, ValueError, TypeError, OverflowError) as error:
+        if codec is msgspec.json and (lenient := decode_lenient_json(data)) is not None:
+            return lenient
         raise InvalidJob(f"The message is not a msgpack map or a JSON object: {error}") from None
     return fields
+
+
+def decode_lenient_json(data: bytes) -> dict[str, object] | None:
+    """Common writers emit NaN and halves of surrogate pairs. Reading those lets the field be refused by name."""
+    try:
+        fields = json.loads(data.decode())
+    except (ValueError, RecursionError):
+        return None
+    return fields if isinstance(fields, dict) else None
 
 
 def identify(fields: dict[str, object]) -> tuple[str, str]:
@@ -58,7 +70,7 @@ def parse_job(fields: dict[str, object]) -> Job:
         raise InvalidJob(f"The job's `v` is {said}, and this farm speaks {limits.VERSION}.", "unsupported_version")
     try:
         job = msgspec.convert({name: value for name, value in fields.items() if value is not None}, Job)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise InvalidJob(f"Invalid job: {str(error)[: limits.ERROR_CHARS]}") from None
     if unknown := [name[:40] for name in job.requires if name not in Job.__struct_fields__]:
         raise InvalidJob(f"The job requires {', '.join(unknown[:8])}, unknown to this farm.", "unsupported_feature")

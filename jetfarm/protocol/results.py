@@ -102,6 +102,12 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     def cost(self) -> Decimal:
         return money(self.cost_nanos)
 
+    def failed_with(self, error: Error) -> "Result":
+        """The same job's result as an error, with no answer and no charge."""
+        return msgspec.structs.replace(
+            self, status="error", error=error, choices=[], scores=None, usage=Usage(), cost_nanos=0
+        )
+
     def to_json(self) -> str:
         """One line of JSON, as `jetfarm results` prints it. Money is in decimal strings."""
         fields = msgspec.to_builtins(self)

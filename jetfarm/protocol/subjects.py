@@ -11,6 +11,7 @@ from jetfarm.protocol import limits
 PRIORITIES = ("interactive", "standard", "bulk")  # most urgent first
 DEFAULT_PREFIX = "jetfarm"
 DEFAULT_TENANT = "default"
+NO_MODEL = "-"  # where a lane is needed and no model is meant
 RUN_HASH_CHARS = 16
 
 _UNSAFE = re.compile(rb"[^A-Za-z0-9-]")
@@ -28,7 +29,7 @@ def check_name(what: str, name: object, most_bytes: int, *, may_be_empty: bool =
         raise InvalidJob(f"The {what} {name[:40]!r} holds a control character or broken Unicode.")
     if (size := len(name.encode())) > most_bytes:
         raise InvalidJob(f"The {what} {name[:40]!r}... is {size:,} bytes, and the limit is {most_bytes}.")
-    return name
+    return str(name)  # a subclass, such as numpy's, could not be encoded
 
 
 @lru_cache(maxsize=4096)
@@ -52,6 +53,12 @@ def short_hash(*parts: str, chars: int = 32) -> str:
 @lru_cache(maxsize=1024)
 def run_hash(tenant: str, run: str) -> str:
     return short_hash(tenant, run, chars=RUN_HASH_CHARS)
+
+
+@lru_cache(maxsize=4096)
+def id_hash(tenant: str, job_id: str) -> str:
+    """Stands for the jobs of that id in any run."""
+    return short_hash(tenant, job_id)
 
 
 def job_key(tenant: str, run: str, job_id: str) -> str:
@@ -108,6 +115,12 @@ class Subjects:
     def job(self, lane: Lane) -> str:
         return f"{self.prefix}.jobs.{lane.tokens}"
 
+    def lane(self, subject: str) -> Lane:
+        """The inverse of `job`. Raises InvalidJob."""
+        if subject.count(".") != 4 or not subject.startswith(f"{self.prefix}.jobs."):
+            raise InvalidJob(f"{subject[:200]!r} is not a job's subject.")
+        return Lane.of_subject(subject)
+
     def wake(self, lane: Lane) -> str:
         return f"{self.prefix}.wake.{lane.tokens}"
 
@@ -132,8 +145,8 @@ class Subjects:
         """The job's reply subject. It is derived, or a producer could make a worker publish anywhere."""
         return f"{self.prefix}.tokens.{escape(tenant)}.{key}"
 
-    def cancel(self, tenant: str, key_or_run_hash: str) -> str:
-        return f"{self.prefix}.cancel.{escape(tenant)}.{key_or_run_hash}"
+    def cancel(self, tenant: str, target: str) -> str:
+        return f"{self.prefix}.cancel.{escape(tenant)}.{target}"
 
     def cursor(self, tenant: str, run: str | None, name: str) -> str:
         return self.under("cursor", escape(tenant), short_hash("all" if run is None else f"run:{run}", name))

@@ -169,6 +169,20 @@ def test_a_job_at_two_crashes_runs_alone_and_only_crashes_alone_count():
     assert not planner.is_poison(entry(2).ticket)
 
 
+def test_a_worker_that_is_emptied_for_a_suspect_is_still_sent_what_was_staged_for_it():
+    planner = planner_with([])
+    for _ in range(2):
+        planner.hear(lease(), 0)
+        planner.add(entry(1))
+        hand_over(planner)
+        planner.expire(10)
+    planner.hear(lease(held=[9]), 10)
+    planner.add(entry(2))
+    assert planner.plan(10) == []
+    planner.add(entry(1))
+    assert hand_over(planner, 11) == {"w": [2]}
+
+
 def test_dispatchers_agree_on_one_leader_for_each_model_and_a_standby_takes_over():
     elections = [Election(name) for name in "abc"]
     for election, name in itertools.product(elections, "abc"):

@@ -107,11 +107,10 @@ async def test_after_many_idle_pulls_a_job_goes_out_on_the_open_one(rig, monkeyp
     lane = Lane("standard", MODEL, "default")
     async with rig.operator.listen(f"$JS.API.CONSUMER.MSG.NEXT.*.{jobs.consumer_name(lane)}", pulls.append):
         await until(lambda: len(pulls) > 50)
-    # From here no timer that looks for work can fire, so only the pull can bring the job.
-    monkeypatch.setattr("jetfarm.dispatcher.service.SURVEY_S", 3600)
-    monkeypatch.setattr("jetfarm.dispatcher.feed.RECHECK_S", 3600)
-    monkeypatch.setattr(consumers, "PULL_S", 3600)
-    async with rig.operator.listen(f"$JS.API.CONSUMER.MSG.NEXT.*.{jobs.consumer_name(lane)}", pulls.append):
+        # From here no timer that looks for work can fire, so only the pull can bring the job.
+        monkeypatch.setattr("jetfarm.dispatcher.service.SURVEY_S", 3600)
+        monkeypatch.setattr("jetfarm.dispatcher.feed.RECHECK_S", 3600)
+        monkeypatch.setattr(consumers, "PULL_S", 3600)
         await until(lambda: b"3600000000000" in pulls[-1].data)
     await rig.publish(msgpack.packb(job("late")))
     assert (await farm.job("late").result(timeout=60)).status == "ok"
@@ -165,3 +164,20 @@ async def test_with_no_dispatcher_status_still_lists_workers_and_says_why_jobs_w
 
     await rig.add_dispatcher()
     assert (await job.result()).status == "ok"
+
+
+async def test_a_bad_job_does_not_take_the_result_of_a_running_one_with_its_id(rig):
+    farm = await rig.start()
+    await rig.publish(msgpack.packb(job("a", body={"prompt": "x", "metadata": slow(0.05)})))
+    await until(lambda: rig.engines[0].requests)
+    await rig.publish(msgpack.packb(job("a", body={"prompt": "x", "colour": "red"})))
+    assert (await farm.job("a").result()).status == "ok"
+    assert [letter.code for letter in await until(rig.dead_letters)] == ["id_conflict"]
+
+
+@pytest.mark.parametrize(("body", "cause"), [({"prompt": "\ud83d"}, "Unicode"), ({"top_p": float("nan")}, "top_p")])
+async def test_json_that_only_a_lenient_reader_takes_is_refused_by_a_result(rig, body, cause):
+    farm = await rig.start()
+    await rig.publish(json.dumps(job("a", body={"prompt": "x", **body})).encode())
+    with pytest.raises(jetfarm.JobFailed, match=cause):
+        await farm.job("a").result()

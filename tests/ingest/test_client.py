@@ -3,6 +3,7 @@ import json
 from datetime import timedelta
 from decimal import Decimal
 
+import numpy
 import pytest
 
 import jetfarm
@@ -276,3 +277,44 @@ async def test_the_blocking_client_works_inside_a_running_event_loop(rig):
     assert status == "cancelled"
     with pytest.raises(jetfarm.BrokerUnavailable, match="closed"):
         farm.submit(model=MODEL, prompt="x")
+
+
+async def test_the_blocking_client_can_feed_one_run_from_another(rig):
+    def pipeline():
+        with jetfarm.connect_blocking(rig.url, prefix=rig.prefix) as farm:
+            first = farm.submit_many([{"prompt": "x"}] * 5, model=MODEL, run="first", in_flight=2)
+            second = farm.submit_many(({"prompt": job.result().text} for job in first), model=MODEL, in_flight=2)
+            with pytest.raises(jetfarm.InvalidJob, match=r"jobs\[3\]"):
+                farm.submit_many([{"prompt": "x"}] * 3 + ["text"], model=MODEL, in_flight=2)
+            return [job.result().status for job in second]
+
+    await rig.start()
+    assert await asyncio.to_thread(pipeline) == ["ok"] * 5
+
+
+async def test_values_from_arrays_are_taken_as_plain_ones(rig):
+    farm, [text] = await rig.start(), numpy.array(["text"])
+    messages = [{"role": "user", "content": text}]
+    job = await farm.submit(model=MODEL, messages=messages, id=text, max_tokens=numpy.int64(3), top_p=numpy.float32(1))
+    assert (await job.result()).usage.completion_tokens == 3
+
+
+async def test_an_id_alone_is_cancelled_in_any_run(rig):
+    farm = await rig.start(workers=0)
+    jobs = [await farm.submit(model=MODEL, prompt="x", id=id, run=run) for id, run in ("ax", "ay", "bx", "by")]
+    await farm.cancel("a")
+    await farm.cancel("b", run="x")
+    assert [(await job.result()).status for job in jobs[:3]] == ["cancelled"] * 3
+    await rig.add_worker()
+    assert (await jobs[3].result()).status == "ok"
+
+
+async def test_one_tenants_full_object_store_costs_only_its_own_large_jobs(rig):
+    farm = await rig.start(streams={"objects_mb": 1}, worker={"slots": 2})
+    large = await rig.client(tenant="large", full_timeout=0.1)
+    await large.submit_many([{}] * 8, model=MODEL, prompt="x", max_tokens=4, metadata={"width": "100000"})
+    assert (await (await farm.submit(model=MODEL, prompt="x")).result()).status == "ok"
+    failed = [bill for bill in await rig.settled() if bill.error_code]
+    assert [(bill.error_code, bill.cost_nanos) for bill in failed] == [("storage_full", 0)] * 6
+    with pytest.raises(jetfarm.QueueFull, match="objects_mb"):
+        await large.submit(model=MODEL, prompt="x" * 400_000)

@@ -1,6 +1,7 @@
 """JSON Lines in and out. Cells stay as they were typed, so `1e5` and a 20-digit id come back unchanged."""
 
 import contextlib
+import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import msgspec
 
 from jetfarm.errors import BadInput, JetfarmError
 from jetfarm.protocol import limits
+from jetfarm.protocol.jobs import decode_lenient_json
 
 EXTENSIONS = (".jsonl", ".ndjson")
 LINE_BYTES = 4 * limits.BODY_BYTES  # JSON's escapes make text longer
@@ -26,8 +28,8 @@ class Row:
     def get(self, column: str) -> object:
         try:
             return msgspec.json.decode(self.cells[column]) if column in self.cells else None
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise BadInput(f"The column {column!r} cannot be read: {error}.") from None
+        except (msgspec.DecodeError, RecursionError):
+            raise BadInput(f"The column {column!r} holds NaN, a number out of range or broken Unicode.") from None
 
 
 def check_extension(path: Path) -> None:
@@ -60,6 +62,8 @@ def _row(number: int, line: bytes) -> Row:
     except UnicodeError:
         return Row(number, {}, "The line is not UTF-8.")
     except (msgspec.DecodeError, RecursionError) as error:
+        if (cells := decode_lenient_json(line)) is not None and all(name.isprintable() for name in cells):
+            return Row(number, {name: msgspec.Raw(json.dumps(value).encode()) for name, value in cells.items()})
         return Row(number, {}, f"The line is not a JSON object: {error}.")
 
 
@@ -75,7 +79,7 @@ def check_writable(path: Path) -> None:
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[Callable[[Mapping[str, object]], object]]:
     """The file appears complete or not at all."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name[:40]}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
             yield lambda row: file.write(msgspec.json.encode(row) + b"\n")

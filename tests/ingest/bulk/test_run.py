@@ -49,6 +49,12 @@ async def test_a_bad_line_fails_alone_with_its_number(rig, source):
     assert all(f"in.jsonl, line {number}: " in error for number, error in enumerate(errors[1:-1], 2))
 
 
+async def test_nan_in_an_unused_column_stays(rig, source):
+    source.write_text('{"text": "a", "size": NaN}\n')
+    [line] = await run_file(await rig.start(), source, TABLE)
+    assert line.startswith(b'{"text":"a","size":NaN,"output":" ')
+
+
 async def test_a_slow_first_row_holds_back_the_input_and_the_output_keeps_its_order(rig, source, monkeypatch):
     monkeypatch.setattr(bulk_run, "AHEAD_ROWS", 10)
     source.write_text(batch_line("slow", metadata=slow()) + "".join(batch_line(str(n)) for n in range(40)))
