@@ -54,7 +54,7 @@ class Rig:
         self.names = self.operator.names
         self.ledger = await self.add_ledger()
         self.engines = [await self.add_worker() for _ in range(workers)]
-        return await self.client()
+        return await self.client(**msgspec.structs.asdict(self.config.nats))
 
     async def connection(self):
         return await self._stack.enter_async_context(connected(self.url, self.config, None))

@@ -1,4 +1,4 @@
-"""An engine that does no arithmetic, for fault and load tests. `python -m tests.scripted MODEL` serves it.
+"""An engine that does no arithmetic, for fault and load tests. `python -m tests.scripted --model M` serves it.
 
 Its tokens are random, so a stream matches its result only if a second worker really continues from the log.
 A job's `metadata` scripts it:
@@ -8,6 +8,7 @@ A job's `metadata` scripts it:
     fault    crash (kill the process), hang (stop stepping), error (fail this job), oom (fail the engine)
 """
 
+import argparse
 import asyncio
 import os
 import random
@@ -134,8 +135,12 @@ def main():
     from jetfarm.cli import loop, roles
     from jetfarm.cli.place import Place
 
-    model, port = sys.argv[1], int(sys.argv[2]) if len(sys.argv) > 2 else 0
-    place = Place(None, os.environ["JETFARM_NATS"], None, Path(os.environ["JETFARM_CONFIG"]))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--port", type=int, default=0)
+    model, port = vars(parser.parse_args()).values()
+    config_path = os.environ.get("JETFARM_CONFIG")
+    place = Place(None, os.environ["JETFARM_NATS"], None, config_path and Path(config_path))
     worker = roles.serve_worker(place, "127.0.0.1", port, model, lambda config: ScriptedEngine(config.worker.slots))
     loop.exit_after(lambda: loop.run(worker))
 

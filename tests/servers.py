@@ -38,7 +38,8 @@ async def until(condition, timeout_s=WAIT_S):
 
 
 class NatsServer:
-    def __init__(self, folder, config=""):
+    def __init__(self, folder, config="", disk="1024GB"):
+        self.disk = disk
         self.folder = folder
         self.port = free_port()
         self.url = f"nats://127.0.0.1:{self.port}"
@@ -55,7 +56,7 @@ class NatsServer:
     def start(self):
         self.folder.mkdir(parents=True, exist_ok=True)
         path = self.folder / "nats.conf"
-        limits = "" if "jetstream" in self.config else "jetstream { max_file_store: 1024GB }"
+        limits = f"jetstream {{ max_file_store: {self.disk} }}"
         path.write_text(f'listen: "127.0.0.1:{self.port}"\n{limits}\n{self.config}\n')
         command = [find_nats_server(), "-c", path, "-sd", self.folder, "-l", self.folder / "nats.log"]
         self.process = subprocess.Popen(command, cwd=self.folder)

@@ -8,6 +8,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from jetfarm.cli import loop
 from jetfarm.cli.farms import farm_for
 from jetfarm.cli.options import EngineFlags
 from jetfarm.cli.place import Place
@@ -36,17 +37,21 @@ def check_paths(source: Path, output: Path, summary: Path | None) -> None:
         jsonl.check_writable(path)
 
 
-async def run_file(
+def run_file(
     place: Place, tenant: str, flags: EngineFlags, source: Path, output: Path, shape: Shape, summary: Path | None
 ) -> int:
     """Returns the exit status."""
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True, emoji=False)
     found = survey(source, shape)
     name, tally, seconds = None, Tally(), 0.0
-    if found.rows:
+
+    async def through_a_farm() -> tuple[str, Tally, float]:
         async with farm_for(place, tenant, found.models, flags) as farm:
             run = BulkRun(farm, source, shape)
-            name, tally, seconds = run.name, run.tally, await _watch(farm, run, output, found, console)
+            return run.name, run.tally, await _watch(farm, run, output, found, console)
+
+    if found.rows:
+        name, tally, seconds = loop.run(through_a_farm())
     else:
         with jsonl.writing(output):
             pass

@@ -16,6 +16,8 @@ from jetfarm.cli.place import HomeBusy, Place
 from jetfarm.cli.processes import Family
 from jetfarm.errors import BadInput
 from jetfarm.ingest.client import Farm
+from jetfarm.protocol import limits
+from jetfarm.protocol.subjects import check_name
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +68,7 @@ def is_standing(place: Place) -> bool:
 @contextlib.asynccontextmanager
 async def farm_for(place: Place, tenant: str, models: Sequence[str], flags: EngineFlags) -> AsyncIterator[Farm]:
     """The standing farm, or else a private one that serves `models` until the block ends."""
+    check_name("tenant", tenant, limits.TENANT_BYTES)
     async with contextlib.AsyncExitStack() as stack:
         if await _lock_unless_standing(place, stack):
             _require_roles(models)
@@ -76,11 +79,19 @@ async def farm_for(place: Place, tenant: str, models: Sequence[str], flags: Engi
                 )
             farm = LocalFarm(place, stack.enter_context(Family()), flags)
             await stack.enter_async_context(farm.running(models, 0, private=True))
-        elif given := flags.given():
-            log.warning(
-                "A farm is already running, and its workers keep their own settings: %s has no effect.", given[0]
-            )
+        elif ignored := _ignored_flags(place, flags):
+            log.warning("A farm is already running, with its own settings, so %s has no effect.", " and ".join(ignored))
         yield await stack.enter_async_context(place.farm(tenant))
+
+
+def _ignored_flags(place: Place, flags: EngineFlags) -> list[str]:
+    ignored = flags.given()
+    if running := None if place.nats else place.running():
+        if place.db not in (None, running.db):
+            ignored.append("--db")
+        if place.config_path and place.config != running.config:
+            ignored.append("--config")
+    return ignored
 
 
 async def _lock_unless_standing(place: Place, stack: contextlib.AsyncExitStack) -> bool:

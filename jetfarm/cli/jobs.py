@@ -1,5 +1,6 @@
 """What `submit`, `results` and `cancel` do."""
 
+import asyncio
 import contextlib
 import sys
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from jetfarm.cli.place import Place
 from jetfarm.cli.waiting import Waiting
 from jetfarm.errors import BadInput, JetfarmError
 from jetfarm.ingest.job import Job, JobFailed
+from jetfarm.protocol.jobs import checked_body, identify
 from jetfarm.tasks import Tasks
 
 QUERY_OUTAGE_S = 10.0
@@ -25,15 +27,17 @@ async def submit(
 ) -> None:
     if detach and not is_standing(place):
         raise BadInput("--detach needs a farm that keeps running. Start one with `jetfarm up`, or pass --nats URL.")
-    async with farm_for(place, tenant, [model], flags) as farm:
-        job = await farm.submit(model=model, stream=not detach, **arguments)
+    # Before a private farm spends its time loading the model.
+    identify({"run": arguments["run"], "id": "-" if arguments["id"] is None else arguments["id"]})
+    checked_body(model, "chat", {"messages": arguments["messages"], "seed": arguments["seed"]})
+    async with farm_for(place, tenant, [model], flags) as farm, Tasks() as tasks:
         waiting = Waiting(farm, [model], _say)
+        await waiting.ask()
+        tasks.spawn(waiting.keep_asking())
+        job = await farm.submit(model=model, stream=not detach, **arguments)
         if detach:
             print(job.id)
-            await waiting.ask()
-            return
-        async with Tasks() as tasks:
-            tasks.spawn(waiting.keep_asking())
+        else:
             await _print_stream(job)
 
 
@@ -44,7 +48,8 @@ async def _print_stream(job: Job) -> None:
     except JobFailed:
         raise
     except BaseException:  # Ctrl-C or a closed pipe: nobody is reading, so the job should stop costing
-        await job.cancel()
+        with contextlib.suppress(JetfarmError, TimeoutError):
+            await asyncio.wait_for(job.cancel(), 2)
         raise
     print()
     if (await job.result()).status == "cancelled":
@@ -74,10 +79,10 @@ async def results(place: Place, tenant: str, job_id: str | None, run: str | None
         print(result.to_json())
 
 
-async def cancel(place: Place, tenant: str, job_id: str | None, run: str) -> None:
+async def cancel(place: Place, tenant: str, job_id: str | None, run: str | None) -> None:
     if job_id is None and not run:
         raise BadInput("Name a job's id, or pass --run NAME.")
     async with place.farm(tenant, QUERY_OUTAGE_S) as farm:
         await farm.cancel(job_id, run=run)
-    what = f"the run {run!r}" if job_id is None else f"the job {job_id!r}"
-    _say(f"Asked to cancel {what}{f' of the run {run!r}' if job_id and run else '' if run else ' (of no run)'}.")
+    named = [f"the {what} {name!r}" for what, name in (("job", job_id), ("run", run)) if name]
+    _say(f"Asked to cancel {' of '.join(named)}.")

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
 STOP_S = 5.0
+CANCELLING_S = 5.0
 BILLING_S = 45.0  # outlasts the ack wait, after which a killed ledger's results are delivered again
 
 # The streams' own sizes bound the disk. The server's default, a share of free space, would refuse to create
@@ -76,7 +77,12 @@ class LocalFarm:
             stack.push_async_callback(self._stop_roles, connection)
             async with Tasks() as tasks:
                 tasks.spawn(self._family.supervise())
-                yield connection
+                try:
+                    yield connection
+                except asyncio.CancelledError:
+                    if private:
+                        await _let_cancelled_jobs_end(connection, models)
+                    raise
 
     def _start_broker(self, port: int) -> None:
         server, home = find_nats_server(), self._place.home
@@ -140,6 +146,14 @@ class LocalFarm:
         if not billed:
             log.warning("Some results are not billed yet. They will be when a farm next runs in this home.")
         await processes.stop([ledger], signal.SIGINT, STOP_S)
+
+
+async def _let_cancelled_jobs_end(connection: Connection, models: Sequence[str]) -> None:
+    """An interrupted command has cancelled its jobs. Any that are left end when a farm next runs in the home."""
+    with contextlib.suppress(TimeoutError, BrokerUnavailable):
+        async with asyncio.timeout(CANCELLING_S):
+            while any(queue.model in models for queue in (await overview.overview(connection)).queues):
+                await asyncio.sleep(0.05)
 
 
 def _cores() -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import io
 import logging
 import os
 import signal
@@ -26,9 +27,15 @@ def exit_after(command: Callable[[], object]) -> NoReturn:
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     logger.addHandler(handler)
     logger.setLevel(logging.getLevelNamesMapping().get(os.environ.get("JETFARM_LOG", "").upper(), logging.INFO))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     status = 0
     try:
-        command()
+        try:
+            command()
+        finally:
+            with contextlib.suppress(BrokenPipeError):
+                sys.stdout.flush()
     except SystemExit as exiting:
         status = exiting.code if isinstance(exiting.code, int) else int(exiting.code is not None)
     except Interrupted as interrupted:
@@ -36,10 +43,11 @@ def exit_after(command: Callable[[], object]) -> NoReturn:
     except JetfarmError as error:
         print(f"jetfarm: {error}", file=sys.stderr)
         status = 2 if isinstance(error, BadInput) else 1
+    except OSError as error:  # such as a full disk under the output
+        print(f"jetfarm: {error.filename or 'Cannot write'}: {error.strerror or error}.", file=sys.stderr)
+        os._exit(1)  # an orderly exit would try the write again
     if threading.active_count() > 1:
         # An engine's thread may be hung, or deep in native code that would abort at an orderly exit.
-        with contextlib.suppress(OSError):
-            sys.stdout.flush()
         os._exit(status)
     sys.exit(status)
 

@@ -1,7 +1,7 @@
 """The commands and their flags. Each imports what it needs when it runs."""
 
 from pathlib import Path
-from typing import Annotated, Literal, NoReturn
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
@@ -25,7 +25,7 @@ from jetfarm.cli.options import (
 from jetfarm.cli.place import Place
 from jetfarm.errors import BadInput
 from jetfarm.protocol import limits
-from jetfarm.protocol.subjects import DEFAULT_TENANT, check_name
+from jetfarm.protocol.subjects import DEFAULT_TENANT, Subjects, check_name
 
 app = typer.Typer(
     help="A batch inference farm on NATS JetStream: one result and one bill for every job.",
@@ -34,12 +34,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-USE, ROLES = "Use a farm", "One role, for deployments"
+USE, ROLES = "Use a farm", "For deployments"
 LOOPBACK = "127.0.0.1"
 
 
 def _model(name: str | None) -> str | None:
     return name if name is None else check_name("model", name, limits.MODEL_BYTES)
+
+
+def _column_prefix(text: str) -> str:
+    return check_name("output prefix", text, limits.NAME_BYTES, may_be_empty=True)
 
 
 MODEL = Option("--model", callback=_model, help="A Hugging Face name or a folder.")
@@ -50,7 +54,9 @@ System = Annotated[str | None, Option(metavar="TEXT", help="A system message.")]
 MaxTokens = Annotated[int | None, Option(min=1, max=limits.TOKEN_COUNT, show_default="to the end of the context")]
 Summary = Annotated[Path | None, Option(metavar="FILE", help="Write rows, tokens, cost and seconds as JSON.")]
 Truncate = Annotated[bool, Option("--truncate", help="Cut the middle of a prompt that is too long, rather than fail.")]
-OutputPrefix = Annotated[str, Option(metavar="TEXT", help="Goes before the name of each new column.")]
+OutputPrefix = Annotated[
+    str, Option(metavar="TEXT", callback=_column_prefix, help="Goes before the name of each new column.")
+]
 JobId = Annotated[str | None, Argument(metavar="[ID]", show_default=False)]
 
 
@@ -126,7 +132,7 @@ def run(
             temperature=temperature or 0.0,
         )
     place, flags = Place(home, nats, db, config), EngineFlags(engine, dtype, device, speculation)
-    raise typer.Exit(loop.run(bulk.run_file(place, tenant, flags, source, output, shape, summary)))
+    raise typer.Exit(bulk.run_file(place, tenant, flags, source, output, shape, summary))
 
 
 @app.command(rich_help_panel=USE)
@@ -172,7 +178,7 @@ def score(
         choices_column=choices_column or "choices",
     )
     place, flags = Place(home, nats, db, config), EngineFlags(engine, dtype, device, speculation)
-    raise typer.Exit(loop.run(bulk.run_file(place, tenant, flags, source, output, shape, summary)))
+    raise typer.Exit(bulk.run_file(place, tenant, flags, source, output, shape, summary))
 
 
 @app.command(rich_help_panel=USE)
@@ -236,7 +242,7 @@ def results(
 @app.command(rich_help_panel=USE)
 def cancel(
     job_id: JobId = None,
-    run: Annotated[str, Option(metavar="NAME", help="The job's run, if it has one; with no ID, all its jobs.")] = "",
+    run: Annotated[str | None, Option(metavar="NAME", help="Only in this run; with no ID, all its jobs.")] = None,
     tenant: Tenant = DEFAULT_TENANT,
     home: Home = None,
     nats: Nats = None,
@@ -274,6 +280,21 @@ def usage(
     from jetfarm.cli import reports
 
     loop.run(reports.usage(Place(home, nats, db, config), by, tenant, run, as_json=as_json))
+
+
+@app.command(rich_help_panel=USE)
+def audit(
+    wait: Annotated[float, Option(min=0, metavar="SECONDS", help="How long the ledger may take to catch up.")] = 30,
+    as_json: Annotated[bool, Option("--json", help="Print JSON Lines.")] = False,
+    home: Home = None,
+    nats: Nats = None,
+    db: Db = None,
+    config: ConfigFile = None,
+) -> None:
+    """List every difference between the retained results and the bills. Exits with 1 if there is one."""
+    from jetfarm.cli import reports
+
+    raise typer.Exit(loop.run(reports.audit(Place(home, nats, db, config), wait, as_json=as_json)))
 
 
 @app.command(rich_help_panel=ROLES)
@@ -346,5 +367,12 @@ def migrate(home: Home = None, nats: Nats = None, db: Db = None, config: ConfigF
     print(f"{launcher.migrate(Place(home, nats, db, config).db_url())} is up to date.")
 
 
-def main() -> NoReturn:
-    loop.exit_after(app)
+@app.command(rich_help_panel=ROLES)
+def permissions(home: Home = None, nats: Nats = None, db: Db = None, config: ConfigFile = None) -> None:
+    """Print nats-server accounts that keep the config's tenants apart."""
+    from jetfarm.broker.permissions import accounts
+
+    settings = Place(home, nats, db, config).config
+    if not settings.tenants:
+        raise BadInput("Name each tenant in a --config file, with a line such as [tenants.acme].")
+    print(accounts(Subjects(settings.prefix), settings.tenants), end="")

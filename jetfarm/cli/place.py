@@ -32,7 +32,7 @@ class HomeBusy(JetfarmError):
 
 class Place:
     def __init__(self, home: Path | None, nats: str | None, db: str | None, config_path: Path | None) -> None:
-        self.home = (home or platformdirs.user_data_path("jetfarm")).expanduser().absolute()
+        self.home = Path(os.path.expanduser(home or platformdirs.user_data_path("jetfarm"))).absolute()
         self.nats = nats
         self.db = db
         self.config_path = config_path.absolute() if config_path else None

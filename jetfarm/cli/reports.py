@@ -1,7 +1,8 @@
-"""What `status` and `usage` print."""
+"""What `status`, `usage` and `audit` print."""
 
 import contextlib
 import json
+import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from jetfarm.db.bills import Grouping
 
 OUTAGE_S = 3.0
+AUDIT_OUTAGE_S = 15.0
 LEDGER_WAIT_S = 3.0
 
 
@@ -77,6 +79,8 @@ async def usage(place: Place, by: "Grouping", tenant: str | None, run: str | Non
         with contextlib.closing(Database(url)) as db:
             db.check()
             found = bills.usage(db, by, tenant=tenant, run=run)
+    if place.nats and url == place.default_db_url:
+        print(f"These are the bills in {place.default_db}. Pass --db for another farm's.", file=sys.stderr)
     names = ("jobs", "prompt_tokens", "cached_tokens", "completion_tokens", "worker_seconds", "cost")
     rows = [
         (
@@ -96,6 +100,26 @@ async def usage(place: Place, by: "Grouping", tenant: str | None, run: str | Non
         _console().print(_table((by,), ("jobs", "prompt", "cached", "completion", "worker s", "cost"), rows))
     else:
         print("Nothing has been billed.")
+
+
+async def audit(place: Place, wait_s: float, *, as_json: bool) -> int:
+    """Returns the exit status."""
+    require("server", "sqlalchemy")
+    from jetfarm.db.audit import Audit
+    from jetfarm.db.database import Database
+
+    count = 0
+    with contextlib.closing(Database(place.db_url())) as db:
+        async with connected(*place.broker(), AUDIT_OUTAGE_S) as connection:
+            db.check()
+            checked = Audit(connection, db)
+            async for each in checked.differences(wait_s):
+                count += 1
+                line = f"{each.kind}: tenant {each.tenant!r}, run {each.run!r}, job {each.id!r}. {each.detail}"
+                print(msgspec.json.encode(each).decode() if as_json else line)
+    total = f"Checked {checked.results:,} results and {checked.bills:,} bills. Differences: {count:,}."
+    print(total, file=sys.stderr if as_json else sys.stdout)
+    return 1 if count else 0
 
 
 async def _let_ledger_catch_up(place: Place) -> None:

@@ -86,7 +86,7 @@ async def serve_dispatcher(place: Place, host: str, port: int) -> None:
             return Health("", [Sample(f"dispatcher_{name}_total", dispatcher.counts[name]) for name in names])
 
         role.watch("dispatcher", dispatcher.started, health)
-        await dispatcher.run(Stop().asked)
+        await dispatcher.run((stop := Stop()).asked, stop.at_once)
 
 
 async def serve_ledger(place: Place, host: str, port: int) -> None:
@@ -101,7 +101,7 @@ async def serve_ledger(place: Place, host: str, port: int) -> None:
                 ledger.started,
                 lambda: Health(ledger.trouble, [Sample("bills_total", ledger.counts["bills"])]),
             )
-            await ledger.run(Stop().asked)
+            await ledger.run((stop := Stop()).asked, stop.at_once)
 
 
 def engine_loader(model: str, flags: EngineFlags, threads: int | None) -> Callable[[Config], Engine]:

@@ -8,7 +8,7 @@ from datetime import date, timedelta
 from typing import Any, Literal
 
 import msgspec
-from sqlalchemy import JSON, Connection, Row, Text, bindparam, cast, func, null, select, tuple_
+from sqlalchemy import JSON, Connection, Text, bindparam, cast, func, null, select, tuple_
 from sqlalchemy.dialects import postgresql, sqlite
 
 from jetfarm.db.database import Database
@@ -131,6 +131,11 @@ def bills_since(db: Database, finished_ns: int) -> Iterator[Bill]:
         )
 
 
+def bill_of(key: str, result: Result) -> Bill:
+    """The result's bill, as it would be read back."""
+    return _loaded_bill(msgspec.structs.astuple(_stored_bill(key, result)))
+
+
 def _insert_sqlite(connection: Connection, rows: list[Bill]) -> int:
     statement = sqlite.insert(bills).on_conflict_do_nothing()
     return connection.execute(statement, [msgspec.structs.asdict(row) for row in rows]).rowcount
@@ -203,5 +208,5 @@ def _loaded(value: Any) -> Any:
     return value
 
 
-def _loaded_bill(row: Row[Any]) -> Bill:
+def _loaded_bill(row: Iterable[Any]) -> Bill:
     return Bill(*map(_loaded, row))

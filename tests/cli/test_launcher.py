@@ -53,6 +53,8 @@ async def test_ctrl_c_ends_a_private_farm_and_leaves_no_output(cli, tiny_model, 
     cli.finish(command, 130)
     assert cli.processes() == []
     assert sorted(path.name for path in cli.folder.iterdir()) == ["in.jsonl", "my home"]
+    if moment == "running":
+        assert json.loads(cli("usage", "--json").stdout)[0]["completion_tokens"] > 0
 
 
 async def test_up_restarts_each_dead_role(cli, tiny_model):
