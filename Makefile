@@ -4,13 +4,14 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py) $(shell find jetfarm -name '*.[ch]')
 
-.PHONY: help demo test lint bench setup
+.PHONY: help demo test lint bench chaos setup
 
 help:
 	@echo 'make demo    run a real model through a whole farm, and show the bill'
 	@echo 'make test    run the tests'
 	@echo 'make lint    run ruff, mypy and import-linter'
 	@echo 'make bench   time the farm against vLLM'
+	@echo 'make chaos   kill and freeze every part of a cluster under load, and check the promises'
 	@echo 'make setup   only create .venv and find nats-server'
 
 demo: setup
@@ -27,6 +28,9 @@ lint: $(INSTALLED)
 
 bench: setup
 	$(BIN)/python -m benchmarks.versus_vllm $(ARGS)
+
+chaos: setup
+	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
 setup: $(INSTALLED)
 	@$(BIN)/python scripts/ensure_nats_server.py
