@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -31,6 +31,7 @@ def parse_arguments() -> argparse.Namespace:
         help="with auto, the farm chooses and vLLM is given the same",
     )
     parser.add_argument("--workloads", nargs="+", choices=list(RECIPES), default=list(RECIPES))
+    parser.add_argument("--repeats", type=int, default=3, help="fresh farms for each workload; the median counts")
     parser.add_argument("--json", type=Path, default=Path("build/benchmark.json"), help="where the record goes")
     parser.add_argument("--skip", choices=("compiled", "vllm", "farm"), help="leave a part out, for a quick look")
     arguments = parser.parse_args()
@@ -54,6 +55,19 @@ def progress(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def median_farm_run(workload: Workload, dtype: str, repeats: int) -> FarmRun:
+    """A run lasts seconds, so one hiccup of a shared host can double it. Failures and memory count from all."""
+    runs = []
+    for _ in range(max(repeats, 1)):
+        runs.append(run := run_farm(workload, dtype))
+        progress(f"jetfarm, {workload.name}: {run.answers.seconds:.2f} s, after {run.ready_s:.1f} s to start")
+    return replace(
+        sorted(runs, key=lambda run: run.answers.seconds)[len(runs) // 2],
+        failed_rows=max(run.failed_rows for run in runs),
+        peak_rss_bytes=max(run.peak_rss_bytes for run in runs),
+    )
+
+
 def measure(arguments: argparse.Namespace, chosen: list[Workload]) -> bool:
     """Run both sides, print the comparison and write its record. Returns whether every target was met."""
     # Downloads and installs come first, so that no clock runs during them.
@@ -66,9 +80,8 @@ def measure(arguments: argparse.Namespace, chosen: list[Workload]) -> bool:
     dtype = arguments.dtype
     farm_runs: dict[str, FarmRun] = {}
     for workload in chosen if arguments.skip != "farm" else ():
-        run = farm_runs[workload.name] = run_farm(workload, arguments.dtype)
-        dtype = run.dtype
-        progress(f"jetfarm, {workload.name}: {run.answers.seconds:.2f} s, after {run.ready_s:.1f} s to start")
+        farm_runs[workload.name] = median_farm_run(workload, arguments.dtype, arguments.repeats)
+        dtype = farm_runs[workload.name].dtype
 
     vllm_runs: dict[str, VllmRun] = {}
     if vllm:
