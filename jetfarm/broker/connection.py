@@ -64,13 +64,13 @@ class Connection:
 
     @property
     def old_cluster(self) -> bool:
-        """Whether this is a cluster from before 2.10, which needs care in two ways.
+        """Whether this is a cluster from before 2.11, which needs care in two ways.
 
         It checks an expected sequence before it agrees on the order, so two rival appends can both succeed. And a
         replica that is killed after refusing a write comes back with its sequences shifted.
         """
         version = self.client.connected_server_version
-        return (version.major, version.minor) < (2, 10) and self.client.clustered
+        return (version.major, version.minor) < (2, 11) and self.client.clustered
 
     async def open(self, login: NatsSettings) -> None:
         """Connect, or fail once every server of the URL has been tried. After that it reconnects for ever."""

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from jetfarm.config import DispatcherSettings
+from jetfarm.dispatcher.measure import Size
 from jetfarm.dispatcher.seat import Seat
 from jetfarm.dispatcher.window import Entry, Window
-from jetfarm.protocol.fleet import Batch, Lease, Receipt, Ticket
+from jetfarm.protocol.fleet import Batch, Holdings, Lease, Receipt, Ticket
 from jetfarm.protocol.subjects import Lane
 
 CRASHES_BEFORE_ALONE = 2
@@ -111,6 +112,19 @@ class Planner:
             self._vacate(seat, crashed=lease.state == "failed")
         elif lease.state == "draining":
             self._requeue(seat, seat.unstage())
+
+    def inherit(self, holdings: Holdings, now_s: float) -> None:
+        """Answer for a worker's strangers from now on."""
+        self.hear(holdings.lease, now_s)
+        seat = self.seats.get(holdings.lease.worker)
+        if seat is None or seat.lease.epoch != holdings.lease.epoch:
+            return
+        for ticket in holdings.tickets:
+            if ticket.seq in seat.held and ticket.key not in self._entries:
+                entry = Entry(ticket, Lane(ticket.priority, ticket.model, ticket.tenant), Size((), 0, 0, ticket.slots))
+                seat.handed[ticket.seq] = self._entries[ticket.key] = entry
+                if holdings.alone:
+                    seat.alone = entry
 
     def expire(self, now_s: float) -> list[Lease]:
         """Take back the jobs of workers that have stopped renewing."""

@@ -38,6 +38,10 @@ class Seat:
     def load(self) -> float:
         return self.busy_slots / self.lease.slots
 
+    def strangers(self) -> list[int]:
+        """Jobs that some other dispatcher sent. Without their tickets a lapse cannot return them."""
+        return sorted(self.held - self.handed.keys() - {entry.ticket.seq for entry in self.flight})
+
     def cost(self, entry: Entry) -> tuple[int, int]:
         """Slots and KV tokens, capped so that any job fits an empty worker: its engine knows the true limit."""
         size = entry.size

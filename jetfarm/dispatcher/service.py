@@ -18,7 +18,7 @@ from jetfarm.dispatcher.election import Election
 from jetfarm.dispatcher.feed import Feed
 from jetfarm.dispatcher.planner import CRASHES_ALONE, Planner
 from jetfarm.errors import BrokerUnavailable, InvalidJob, JetfarmError
-from jetfarm.protocol.fleet import Batch, Fleet, Heartbeat, Lease, Receipt, Ticket
+from jetfarm.protocol.fleet import Batch, Fleet, Heartbeat, Holdings, Lease, Receipt, Ticket
 from jetfarm.protocol.subjects import NO_MODEL, Lane, unescape
 from jetfarm.protocol.transcript import CANCELLED, EXPIRED, Ending, failure
 from jetfarm.tasks import Tasks
@@ -33,6 +33,7 @@ LEAST_LANE_WINDOW = 4
 WINDOW_BYTES = 64 * MIB
 RESULTS_FULL = 0.95  # the rest is for the jobs that workers hold
 TWIN_WAIT_S = 2.0
+HOLDINGS_AT_ONCE = 384  # tickets that are sure to fit one message
 
 POISON = failure("worker_crashed", f"The job crashed or hung {CRASHES_ALONE} workers while it ran alone on them.")
 
@@ -74,7 +75,7 @@ class Dispatcher:
         connection, names = self._connection, self._connection.names
         await streams.declare_streams(connection, self._config.streams)
         if connection.old_cluster:
-            log.warning("This cluster is older than 2.10, and its replicas can drift apart. Upgrade it for production.")
+            log.warning("This NATS cluster is older than 2.11, and can lose jobs when a node fails. Upgrade it.")
         self._tasks.spawn(self._cancels.follow(self._sweep))
         await self._cancels.loaded.wait()
         for listener in (
@@ -89,7 +90,7 @@ class Dispatcher:
         await signals.announce(connection, names.roll_call)
         await signals.announce(connection, names.dispatchers, Heartbeat(self.name))
         await asyncio.sleep(0.05)  # for the answers, so that a standby does not begin by taking the leader's jobs
-        for loop in (self._tick, self._survey, self._dispatch):
+        for loop in (self._tick, self._survey, self._inherit, self._dispatch):
             self._tasks.spawn(loop())
         self.started.set()
 
@@ -317,6 +318,25 @@ class Dispatcher:
         for feed in self._feeds.values():
             if not self._leads(feed.lane.model) or (not feed.stored and now_s - feed.active_s > IDLE_LANE_S):
                 feed.stop()
+
+    async def _inherit(self) -> None:
+        """Learn the tickets that workers took from other dispatchers, so that a lapse need not await the ack wait."""
+
+        async def ask(planner: Planner, worker: str, seqs: list[int]) -> None:
+            with contextlib.suppress(BrokerUnavailable):
+                subject = self._connection.names.holdings(worker)
+                planner.inherit(await signals.ask(self._connection, subject, seqs, Holdings), time.monotonic())
+
+        while True:
+            await asyncio.gather(
+                *(
+                    ask(planner, worker, seqs[:HOLDINGS_AT_ONCE])
+                    for model, planner in self._planners.items()
+                    for worker, seat in planner.seats.items()
+                    if self._leads(model) and (seqs := seat.strangers())
+                )
+            )
+            await asyncio.sleep(TICK_S)
 
     async def _survey(self) -> None:
         """Find the lanes that have jobs, and see whether RESULTS has room for theirs."""

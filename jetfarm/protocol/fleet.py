@@ -81,6 +81,14 @@ class Receipt(msgspec.Struct, frozen=True):
     lease: Lease
 
 
+class Holdings(msgspec.Struct, frozen=True):
+    """Some of a worker's tickets, without their bodies, for a dispatcher that did not send them."""
+
+    tickets: list[Ticket]
+    alone: bool
+    lease: Lease
+
+
 class Heartbeat(msgspec.Struct, frozen=True):
     dispatcher: str
     leaving: bool = False

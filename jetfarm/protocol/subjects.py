@@ -161,6 +161,9 @@ class Subjects:
     def batches(self, worker: str) -> str:
         return self.under("batches", worker)
 
+    def holdings(self, worker: str) -> str:
+        return self.under("holdings", worker)
+
     def bucket_request(self, tenant: str) -> str:
         return self.under("bucket", escape(tenant))
 

@@ -10,11 +10,13 @@ import socket
 import time
 from collections import deque
 
+import msgspec
+
 from jetfarm.broker import consumers, signals
 from jetfarm.broker.cancels import Cancels
 from jetfarm.broker.connection import Connection
 from jetfarm.config import Config
-from jetfarm.protocol.fleet import Batch, Lease, LeaseState, Receipt, Ticket
+from jetfarm.protocol.fleet import Batch, Holdings, Lease, LeaseState, Receipt, Ticket
 from jetfarm.protocol.transcript import CANCELLED, EXPIRED
 from jetfarm.tasks import Tasks
 from jetfarm.workers.engines.interface import Engine, EngineFailed, Output, Request
@@ -61,6 +63,7 @@ class Worker:
             async with (
                 self._tasks,
                 signals.hearing(connection, names.batches(self.name), Batch, self._on_batch),
+                signals.hearing(connection, names.holdings(self.name), list[int], self._on_holdings),
                 signals.noticing(connection, names.roll_call, lambda *_: self._changed.set()),
             ):
                 self._tasks.spawn(self._start())
@@ -131,6 +134,10 @@ class Worker:
         self._drop_if_lapsed()
         accepted = batch.epoch == self._epoch and (batch.id in self._accepted or self._take(batch))
         self._tasks.spawn(signals.announce(self._connection, reply, Receipt(accepted, self.lease())))
+
+    def _on_holdings(self, seqs: list[int], reply: str) -> None:
+        tickets = [msgspec.structs.replace(self._held[seq][0].ticket, body=b"") for seq in seqs if seq in self._held]
+        self._tasks.spawn(signals.announce(self._connection, reply, Holdings(tickets, self._alone, self.lease())))
 
     def _take(self, batch: Batch) -> bool:
         tickets = [ticket for ticket in batch.tickets if ticket.seq not in self._held]

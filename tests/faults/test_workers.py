@@ -34,6 +34,20 @@ async def test_when_one_of_two_workers_is_killed_the_other_finishes_its_jobs(far
     check_billed_once(await farm.bills(), results)
 
 
+async def test_a_new_dispatcher_moves_the_jobs_that_the_old_one_sent_to_a_worker_that_then_dies(farm):
+    await farm.start(streams=NO_BACKSTOP, worker=SHORT_LEASE)
+    streams = await Streams.start(await farm.client(), 5, max_tokens=200)
+    farm.dispatcher.kill()
+    asked = []
+    async with farm.operator.listen(farm.operator.names.holdings("*"), asked.append):
+        await farm.add("dispatcher")
+        await until(lambda: asked)
+    await farm.add("worker")
+    farm.workers[0].kill()
+    results = await streams.check()
+    check_billed_once(await farm.bills(), results)
+
+
 async def test_a_killed_workers_jobs_come_back_ahead_of_a_backlog(farm):
     await farm.start(streams=NO_BACKSTOP, worker={"slots": 4, **SHORT_LEASE}, dispatcher={"window_jobs": 8})
     client = await farm.client()
