@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import shutil
 import threading
 import urllib.request
 
@@ -113,6 +114,12 @@ class Cluster:
             for relay in relays:
                 self._loop.call_soon_threadsafe(relay.mend)
 
+    def replace(self, node):
+        """Bring the node back with an empty store, so that it copies the others."""
+        node.kill()
+        shutil.rmtree(node.folder / "jetstream")
+        node.start()
+
     def streams(self, node):
         """What that node says of each stream, by name."""
         report = self._monitor(node, "jsz?streams=true") or {}
@@ -120,12 +127,10 @@ class Cluster:
             s["name"]: s for account in report.get("account_details") or () for s in account.get("stream_detail") or ()
         }
 
-    def differing_replicas(self):
-        reports = [self.streams(node) for node in self.nodes]
-        last = {
-            name: [report[name]["state"]["last_seq"] for report in reports if name in report] for name in reports[0]
-        }
-        return {name: seqs for name, seqs in last.items() if len(set(seqs)) > 1}
+    def _last_seqs(self):
+        """Each stream's last sequence on each node."""
+        reports = [{name: s["state"]["last_seq"] for name, s in self.streams(node).items()} for node in self.nodes]
+        return {name: [report.get(name, -1) for report in reports] for name in set().union(*reports)}
 
     def _monitor(self, node, path):
         try:
@@ -151,3 +156,10 @@ class Cluster:
 
     async def until_whole(self, timeout_s=120):
         await until(lambda: asyncio.to_thread(self.whole), timeout_s)
+        # A replica counts as current while it is still copying a snapshot.
+        reached = {name: max(seqs) for name, seqs in (await asyncio.to_thread(self._last_seqs)).items()}
+
+        def copied():
+            return all(min(seqs) >= reached.get(name, 0) for name, seqs in self._last_seqs().items())
+
+        await until(lambda: asyncio.to_thread(copied), timeout_s)

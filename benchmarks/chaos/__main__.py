@@ -18,7 +18,18 @@ PARTS = ("scripted", "real", "failover", "memory")
 
 def run_storm(folder, options, real):
     jobs, faults = (options.real_jobs, options.real_faults) if real else (options.jobs, options.faults)
-    outcome = uvloop.run(storm(folder, options.seed, jobs, faults, real=real, gap_s=4 if real else 2, say=print))
+    outcome = uvloop.run(
+        storm(
+            folder,
+            options.seed,
+            jobs,
+            faults,
+            real=real,
+            rejoin=options.rejoin,
+            gap_s=4 if real else 2,
+            say=print,
+        )
+    )
     print(f"{outcome.accepted:,} jobs, {outcome.streamed:,} of them streamed, in {outcome.seconds:.0f} s")
     print(
         f"{sum(outcome.faults.values())} faults:",
@@ -53,6 +64,12 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     for name, default in {"seed": 0, "jobs": 100_000, "faults": 104, "real-jobs": 600, "real-faults": 26}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default {default:,}")
+    parser.add_argument(
+        "--rejoin",
+        choices=("auto", "intact", "empty"),
+        default="auto",
+        help="how a NATS node comes back: auto is intact, or empty before 2.11",
+    )
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     subprocess.run([find_nats_server(), "--version"], check=True)

@@ -2,12 +2,14 @@
 
 import asyncio
 import collections
+import contextlib
 import signal
 import time
 
 
 class Faults:
-    def __init__(self, rng, deployment, cluster, postgres, say):
+    def __init__(self, rng, deployment, cluster, postgres, say, rejoin_empty):
+        self._rejoin_empty = rejoin_empty
         self.counts = collections.Counter()
         self._rng, self._deployment, self._cluster, self._postgres, self._say = rng, deployment, cluster, postgres, say
         self._hit = set()
@@ -80,15 +82,16 @@ class Faults:
             await asyncio.to_thread(self._postgres.start)
 
     async def _hit_nats(self, how, node, seconds):
-        if how == "cut":
-            with self._cluster.cut_off(node):
-                await asyncio.sleep(seconds + 8)  # long enough for the others to elect new leaders
-        elif how == "freeze":
-            node.process.send_signal(signal.SIGSTOP)
-            await asyncio.sleep(seconds)
-            node.process.send_signal(signal.SIGCONT)
-        else:
-            node.kill()
-            await asyncio.sleep(seconds)
-            await asyncio.to_thread(node.start)
+        with self._cluster.cut_off(node) if how == "cut" else contextlib.nullcontext():
+            if how == "kill":
+                node.kill()
+            elif how == "freeze":
+                node.process.send_signal(signal.SIGSTOP)
+            await asyncio.sleep(seconds + 8 if how == "cut" else seconds)  # a cut outlasts the others' elections
+            if self._rejoin_empty:
+                await asyncio.to_thread(self._cluster.replace, node)
+            elif how == "kill":
+                await asyncio.to_thread(node.start)
+            elif how == "freeze":
+                node.process.send_signal(signal.SIGCONT)
         await self._cluster.until_whole()

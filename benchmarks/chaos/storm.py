@@ -31,7 +31,7 @@ class Outcome:
     seconds: float
 
 
-async def storm(folder, seed, jobs, faults, *, real=False, gap_s=2.0, say=lambda _: None):
+async def storm(folder, seed, jobs, faults, *, real=False, rejoin="auto", gap_s=2.0, say=lambda _: None):
     began_s = time.monotonic()
     model, flags = (REAL_MODEL, ["--threads=1"]) if real else (MODEL, None)
     with Postgres() as postgres:
@@ -46,14 +46,15 @@ async def storm(folder, seed, jobs, faults, *, real=False, gap_s=2.0, say=lambda
                 counts = f"{len(load.accepted):,} accepted, {len(load.ended):,} ended"
                 say(f"{time.monotonic() - began_s:6.1f} s  {counts}: {text}")
 
-            trouble = Faults(random.Random(seed), deployment, cluster, postgres, note)
+            # The rule that docs/promises.md gives to operators of such a cluster.
+            rejoin_empty = rejoin == "empty" or (rejoin == "auto" and deployment.operator.old_cluster)
+            say(f"A NATS node rejoins {'with an empty store' if rejoin_empty else 'with its data'}.")
+            trouble = Faults(random.Random(seed), deployment, cluster, postgres, note, rejoin_empty)
             async with asyncio.TaskGroup() as tasks:
                 loading = tasks.create_task(load.run())
                 await trouble.run(faults, load, gap_s)
                 finished = await _finish(loading, load)
             note("checking")
-            if differing := cluster.differing_replicas():
-                say(f"The last sequences of these streams differ between their replicas: {differing}")
             await deployment.bills()
             results = await check.stored_results(cluster.url)
             violations = check.violations(load.accepted, load.chunks, results, check.stored_bills(db_url))
