@@ -260,7 +260,7 @@ class Worker:
             self._drop_if_lapsed()
             self._judge_all()
             # Counted in ticks, so that a freeze of the whole process is not blamed on the engine.
-            latest = self._engine.capacity().steps
+            latest = self._engine.capacity().steps + self._jobs  # refusing a job takes no step
             stalled_s = stalled_s + TICK_S if latest == steps and self._in_engine else 0.0
             steps = latest
             if stalled_s >= self._config.worker.stall_s:

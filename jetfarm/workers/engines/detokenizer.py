@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 
 _INCOMPLETE = "\ufffd"
+_MOST_PENDING = 16
 
 
 class Vocabulary:
@@ -70,11 +71,26 @@ class Detokenizer:
         text = self._vocabulary.decode(self._tokens, self._opening)
         taken = self._taken_chars
         if text.endswith(_INCOMPLETE):
-            text = text.rstrip(_INCOMPLETE)
-            self._taken_chars = max(taken, len(text))
-        else:
-            self._tokens, self._taken_chars, self._opening = [], 0, False
+            stop = max(taken, len(text.rstrip(_INCOMPLETE)))
+            dropped = self._drop_old_tokens(text)
+            stop = max(stop, dropped)
+            self._taken_chars = stop - dropped
+            return text[taken:stop]
+        self._tokens, self._taken_chars, self._opening = [], 0, False
         return text[taken:]
+
+    def _drop_old_tokens(self, text: str) -> int:
+        """Only the last three bytes can begin a character, so a run of invalid ones need not be decoded for ever.
+
+        Returns how much of the text the dropped tokens had.
+        """
+        if len(self._tokens) < _MOST_PENDING:
+            return 0
+        old = self._vocabulary.decode(self._tokens[:-3], self._opening)
+        if old + self._vocabulary.decode(self._tokens[-3:]) != text:  # the cut would fall inside a character
+            return 0
+        self._tokens, self._opening = self._tokens[-3:], False
+        return len(old)
 
 
 def _start_of_partial(text: str, stop: str) -> int:

@@ -9,7 +9,9 @@ from tokenizers import Tokenizer
 PIECE_CHARS = 64 * 1024  # a tokenizer needs some hundred bytes of memory for each character that it is given
 _REMEMBERED_CHARS = 2 * 1024 * 1024
 _SHORTEST_REMEMBERED = 64
-_TAIL_CHARS = 48
+_SHORTEST_TAIL_CHARS = 48
+TAIL_CHARS = 256
+_LONGEST_TAIL_CHARS = 4096
 _WORD_GAP = re.compile(r".*[A-Za-z]( )[A-Za-z]", re.DOTALL)
 
 
@@ -43,18 +45,29 @@ class Encoder:
 
     def continuations(self, context: str, context_tokens: list[int], endings: list[str]) -> Iterator[list[int]]:
         """For each ending, the tokens of `context + ending` that lie beyond the count of the context's own."""
-        # An ending can change only the last words' tokens, so a tail stands in for the context wherever it
-        # tokenises as it did in place.
-        gap = _WORD_GAP.match(context, 0, max(0, len(context) - _TAIL_CHARS))
-        tail = context[gap.start(1) :] if gap else context
-        [own] = self._encode_each([tail])
-        in_place = bool(own) and context_tokens[-len(own) :] == own
+        # An ending can change only the last few tokens, so a tail stands in for the context wherever it
+        # tokenises as it did in place. Otherwise a thousand choices would cost a thousand contexts.
+        tail, own, settled = self._tail(context, context_tokens)
+        longer = context[-_LONGEST_TAIL_CHARS:]
+        longer_count = len(context_tokens) if longer == context else len(self._encode_each([longer])[0])
         for ending in endings:
             [tokens] = self._encode_each([tail + ending])
-            if in_place and tokens[:1] == own[:1]:
+            if settled and tokens[:settled] == own[:settled]:
                 yield tokens[len(own) :]
             else:
-                yield self._encode_each([context + ending])[0][len(context_tokens) :]
+                yield self._encode_each([longer + ending])[0][longer_count:]
+
+    def _tail(self, context: str, context_tokens: list[int]) -> tuple[str, list[int], int]:
+        """The context's end, its tokens, and how many of them an ending must leave alone; 0 if no end will do."""
+        gap = _WORD_GAP.match(context, max(0, len(context) - TAIL_CHARS), max(0, len(context) - _SHORTEST_TAIL_CHARS))
+        # Text with no spaces is cut anywhere, which spoils its first tokens. Digits may be grouped in threes.
+        starts = [gap.start(1)] if gap else [max(0, len(context) - TAIL_CHARS + shift) for shift in range(3)]
+        for start in starts:
+            [own] = self._encode_each([context[start:]])
+            spoilt = 0 if gap or not start else len(own) // 2
+            if own and context_tokens[spoilt - len(own) :] == own[spoilt:]:
+                return context[start:], own, spoilt + 1
+        return "", [], 0
 
     def ends(self, text: str, count: int) -> tuple[list[int], list[int]] | None:
         """The first and last tokens of a text that has well over `count`, read only as far as needed; else None."""

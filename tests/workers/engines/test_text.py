@@ -70,6 +70,26 @@ def test_continuations_equal_those_of_the_whole_text(tokenizer):
         assert list(encoder.continuations(context, own, WORDS)) == expected
 
 
+@pytest.mark.parametrize("words", [WORDS[9:], list("今天气很好。"), list("0123456789"), ["a"]])
+def test_a_long_context_without_spaces_is_not_tokenised_again_for_each_choice(tokenizer, words, monkeypatch):
+    encoder, context = Encoder(tokenizer), "".join(random.Random(0).choices(words, k=50_000))
+    own, lengths, encode_each = encoder.encode("t", context), [], encoder._encode_each
+    monkeypatch.setattr(encoder, "_encode_each", lambda texts: lengths.extend(map(len, texts)) or encode_each(texts))
+    expected = [tokenizer.encode(context + word, add_special_tokens=False).ids[len(own) :] for word in WORDS]
+    assert list(encoder.continuations(context, own, WORDS)) == expected
+    assert max(lengths) < 5000
+
+
+def test_a_run_of_invalid_bytes_is_released_and_costs_no_more_as_it_grows(tokenizer):
+    vocabulary = Vocabulary(tokenizer)
+    *start, last = tokenizer.encode("a龘", add_special_tokens=False).ids
+    invalid, detokenizer = [*start[:-2], *[last] * 200], Detokenizer(vocabulary, opening=True)
+    tokens = [*invalid, *tokenizer.encode("b龘", add_special_tokens=False).ids]
+    text = "".join(map(detokenizer.add, invalid))
+    assert len(detokenizer._tokens) <= 16
+    assert text + "".join(map(detokenizer.add, tokens[len(invalid) :])) == tokenizer.decode(tokens)
+
+
 def test_text_released_token_by_token_equals_the_decoded_text(tokenizer):
     vocabulary = Vocabulary(tokenizer)
     for text in texts(300):

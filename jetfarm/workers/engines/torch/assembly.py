@@ -68,8 +68,7 @@ def assemble(options: EngineOptions) -> Parts:
         weight_bytes=parameters * hardware.dtype.itemsize,
         kv_bytes=pages * checkpoint.shape.page_bytes(hardware.cache_dtype),
     )
-    ends = model.generation_config.eos_token_id
-    ends = [ends] if isinstance(ends, int) else ends or []
+    ends = checkpoint.end_tokens(model, tokenizer)
     end_tokens = frozenset(token for token in ends if 0 <= token < bounds.vocabulary_size)
     return Parts(core, tokenizer, bounds, end_tokens, capacity, hardware.threads)
 
@@ -84,6 +83,11 @@ def _cache_pages(options: EngineOptions, checkpoint: Checkpoint, hardware: Hardw
         raise EngineFailed(
             f"{options.model} needs {(weight_bytes + _WORKING_BYTES) / _GIB:,.1f} GiB of memory, "
             f"and {available / _GIB:,.1f} GiB is free on the {hardware.device}. {advice}"
+        )
+    if hardware.device.type != "cpu" and weight_bytes > (host := memory.available_bytes(torch.device("cpu"))):
+        raise EngineFailed(
+            f"{options.model} passes through {weight_bytes / _GIB:,.1f} GiB of main memory on its way to the GPU, "
+            f"and {host / _GIB:,.1f} GiB is free. Use a smaller model."
         )
     if options.kv_cache_bytes is None:
         share = min(room // 2, _CPU_CACHE_BYTES) if hardware.device.type == "cpu" else room * 8 // 10

@@ -14,7 +14,9 @@ from jetfarm.workers.engines.torch.memory import lazy_zeros
 from jetfarm.workers.engines.torch.native import TILE_ROWS, Kernels, Kind, Op, OpList, Step
 from jetfarm.workers.engines.torch.pages import PAGE_TOKENS
 
-_GROUP_NUMBERS = 1 << 23  # bounds the reference's temporaries
+# Bounds the reference's temporaries. Each group gathers its keys anew, so a GPU, which has the room, gets larger ones.
+_GROUP_NUMBERS = 1 << 23
+_GPU_GROUP_NUMBERS = 1 << 27
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,20 +94,20 @@ class ReferenceAttention(Attention):
 
     def _group(self, batch: Batch) -> Iterator[tuple[Ints, Ints]]:
         """Rectangles of rows [span, row] with their pages [span, page]: decodes together, longer spans in slices."""
-        shape = self._shape
+        shape, most = self._shape, _GROUP_NUMBERS if self._device.type == "cpu" else _GPU_GROUP_NUMBERS
         lengths = (batch.positions[batch.first_rows] + batch.counts - 1) // PAGE_TOKENS + 1
         decodes = np.flatnonzero(batch.counts == 1)
         decodes = decodes[np.argsort(-lengths[decodes])]
         while len(decodes):
             pages = int(lengths[decodes[0]])
-            count = max(1, _GROUP_NUMBERS // (pages * PAGE_TOKENS * shape.kv_heads * shape.head_dim))
+            count = max(1, most // (pages * PAGE_TOKENS * shape.kv_heads * shape.head_dim))
             spans, decodes = decodes[:count, None], decodes[count:]
             places = batch.table_starts[spans] + np.minimum(np.arange(pages), lengths[spans] - 1)
             yield batch.first_rows[spans], batch.tables[places]
         for span in np.flatnonzero(batch.counts > 1):
             rows = np.arange(batch.counts[span], dtype=np.int32) + batch.first_rows[span]
             table = batch.tables[batch.table_starts[span] :][: lengths[span]]
-            count = max(1, _GROUP_NUMBERS // (len(table) * PAGE_TOKENS * shape.heads))
+            count = max(1, most // (len(table) * PAGE_TOKENS * shape.heads))
             for start in range(0, len(rows), count):
                 yield rows[None, start : start + count], table[None]
 

@@ -1,5 +1,6 @@
 """A model's files, from the hub or a folder: checked first, and loaded only if the engine can run them."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ import transformers
 from jetfarm.workers.engines.interface import EngineFailed
 from jetfarm.workers.engines.torch.attention import Shape, plugged_attention
 from jetfarm.workers.engines.torch.native import MAX_HEAD_DIM
+
+log = logging.getLogger(__name__)
 
 # Each of these has a parity test. Dynamic RoPE types depend on the batch's longest sequence, so cannot have one.
 FAMILIES = {
@@ -27,6 +30,8 @@ _NEEDED_FILES = (
     ("tokenizer.json", "tokenizer.model", "vocab.json"),
     ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
+# A model may lack these, so a cache without them is whole only if it knows that.
+_OPTIONAL_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 class Checkpoint:
@@ -62,11 +67,30 @@ class Checkpoint:
         if self._folder:  # a download keeps its progress bar
             transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         model, report = self._read(
-            self._class.from_pretrained, dtype=dtype, attn_implementation="jetfarm", output_loading_info=True
+            self._class.from_pretrained,
+            dtype=dtype,
+            attn_implementation="jetfarm",
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that we can name one; its own error points to a silenced report
         )
+        if misfits := sorted(name for name, *_ in report["mismatched_keys"]):
+            raise EngineFailed(f"{self.name}'s weight {misfits[0]} has another shape than its config.json says.")
+        if unused := sorted(report["unexpected_keys"]):
+            log.warning(
+                "%s has %d weights that its config.json does not use, such as %s.", self.name, len(unused), unused[0]
+            )
         if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
             raise EngineFailed(f"{self.name} lacks {len(missing)} weights, such as {missing[0]}. Download it again.")
         return model.eval().requires_grad_(False)
+
+    def end_tokens(self, model: Any, tokenizer: Any) -> list[int]:
+        """The generation config's; failing that the model's or the tokenizer's, or no answer would ever end."""
+        if self._folder and Path(self._folder, "generation_config.json").exists():
+            self._read(transformers.GenerationConfig.from_pretrained)  # loading the model passes over a broken one
+        for holder in (model.generation_config, model.config, tokenizer):
+            if (ends := getattr(holder, "eos_token_id", None)) not in (None, []):
+                return [ends] if isinstance(ends, int) else list(ends or ())
+        return []
 
     def _read(self, load: Callable[..., Any], **arguments: Any) -> Any:
         try:
@@ -100,7 +124,8 @@ class Checkpoint:
 
     def _shape(self) -> Shape:
         config = self.config
-        rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
+        rotation = getattr(config, "rope_parameters", None) or {}
+        rope = rotation.get("rope_type", "default")
         if rope not in ROPE_TYPES:
             raise EngineFailed(
                 f"{self.name} uses the RoPE type {rope!r}, which the torch engine does not run. "
@@ -110,12 +135,17 @@ class Checkpoint:
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
         if head_dim > MAX_HEAD_DIM:
             raise EngineFailed(f"{self.name} has heads of {head_dim} numbers. Use a model with up to {MAX_HEAD_DIM}.")
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        if heads % kv_heads:
+            raise EngineFailed(f"{self.name} has {heads} heads, which its {kv_heads} KV heads do not divide.")
+        if rotation and (head_dim % 2 or rotation.get("partial_rotary_factor", 1) != 1):
+            raise EngineFailed(f"{self.name} rotates only part of each head, which the torch engine does not run.")
         windows = [0] * layers
         if config.model_type == "mistral":
             windows = [config.sliding_window or 0] * layers
         elif config.model_type in ("qwen2", "qwen3"):
             windows = [config.sliding_window if kind == "sliding_attention" else 0 for kind in config.layer_types]
-        return Shape(heads, getattr(config, "num_key_value_heads", None) or heads, head_dim, tuple(windows))
+        return Shape(heads, kv_heads, head_dim, tuple(windows))
 
 
 def _cached_folder(name: str) -> str | None:
@@ -128,4 +158,9 @@ def _cached_folder(name: str) -> str | None:
         paths = [path for path in found if isinstance(path, str)]
         if not paths:
             return None
-    return str(Path(paths[0]).parent)
+    folder = Path(paths[0]).parent
+    unknown = {file for file in _OPTIONAL_FILES if huggingface_hub.try_to_load_from_cache(name, file) is None}
+    settings = folder / "tokenizer_config.json"
+    if settings.exists() and b'"chat_template"' in settings.read_bytes():
+        unknown.discard("chat_template.jinja")
+    return None if unknown else str(folder)

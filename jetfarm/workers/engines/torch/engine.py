@@ -162,6 +162,14 @@ def _assemble(options: EngineOptions) -> "Parts":
         from jetfarm.workers.engines.torch.assembly import assemble
 
         return assemble(options)
+    except EngineFailed:
+        raise
+    except Exception as error:  # a config can be wrong in more ways than can be foreseen
+        log.debug("Cannot start", exc_info=True)
+        cause = repr(error).splitlines()[0][:300]
+        raise EngineFailed(
+            f"Cannot run the model {options.model}: {cause}. Check its config.json; JETFARM_LOG=debug shows more."
+        ) from error
     finally:
         if first:
             gc.freeze()

@@ -174,6 +174,11 @@ def test_bad_options_are_refused_with_the_way_out(options, words, start):
         ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
         ({"intermediate_size": 1 << 33}, "GiB of memory.*smaller model"),
         ({"num_hidden_layers": 3}, "lacks 9 weights"),
+        ({"intermediate_size": 96}, "mlp.down_proj.weight has another shape"),
+        ({"num_key_value_heads": 4}, "do not divide"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0, "partial_rotary_factor": 0.5}}, "only part"),
+        ({"hidden_act": "nonsense"}, "nonsense"),
+        ({"pad_token_id": 9999}, "Check its config.json"),
     ],
 )
 def test_a_model_that_cannot_run_is_refused_by_name(changes, words, start, tmp_path):
@@ -181,6 +186,23 @@ def test_a_model_that_cannot_run_is_refused_by_name(changes, words, start, tmp_p
     edit_json(tmp_path / "config.json", **changes)
     with pytest.raises(EngineFailed, match=words):
         start(model)
+
+
+async def test_without_end_tokens_in_the_generation_config_the_models_own_serve(start, tmp_path, scripted):
+    model = save_tiny_model(tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [2, 77')
+    with pytest.raises(EngineFailed, match="generation_config"):
+        start(model)
+    (tmp_path / "generation_config.json").write_text('{"temperature": 0.6, "do_sample": true}')
+    scripted([76, 2, 76])
+    assert (await ask(start(model), prompt=PROMPT)).choice.token_ids == [76, 2]
+
+
+def test_weights_that_the_config_does_not_use_give_a_warning(start, tmp_path, caplog):
+    model = save_tiny_model(tmp_path)
+    edit_json(tmp_path / "config.json", num_hidden_layers=1)
+    start(model)
+    assert "9 weights that its config.json does not use" in caplog.text
 
 
 @pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "model.safetensors"])
