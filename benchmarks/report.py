@@ -43,7 +43,7 @@ class Check:
 
 
 def limit_checks(comparisons: list[Comparison], eager: VllmRun | None) -> list[Check]:
-    """Failed rows, memory and start-up."""
+    """Failed rows, memory, answers and start-up."""
     runs = [comparison.farm for comparison in comparisons if comparison.farm]
     if not runs:
         return []
@@ -58,11 +58,25 @@ def limit_checks(comparisons: list[Comparison], eager: VllmRun | None) -> list[C
         Check("Failed rows", str(failed), failed == 0),
         Check("Worker's peak RSS", memory, 0 < fullest.peak_rss_bytes <= allowed),
     ]
+    pairs = [(each.name, each.farm.answers, each.best_vllm[1]) for each in comparisons if each.farm and each.best_vllm]
+    if pairs:
+        unlike = [name for name, ours, theirs in pairs if not alike(ours, theirs)]
+        checks.append(Check("Workloads whose answers are unlike vLLM's", ", ".join(unlike) or "none", not unlike))
     if eager:
         ready_s = statistics.median(run.ready_s for run in runs)
         finding = f"{ready_s:.1f} s; allowed {eager.startup_s / 2:.1f} s (half of vLLM's eager start-up)"
         checks.append(Check("Time to ready", finding, ready_s < eager.startup_s / 2))
     return checks
+
+
+def alike(ours: Answers, theirs: Answers) -> bool:
+    """Loose enough for 16-bit rounding, and tight enough that no time is won by shorter or wrong answers."""
+    if ours.texts and theirs.texts:
+        same = [(a or "")[:16] == (b or "")[:16] for a, b in zip(ours.texts, theirs.texts, strict=True)]
+    else:
+        rows = zip(ours.scores or [], theirs.scores or [], strict=True)
+        same = [all(abs(x - y) < 1 for x, y in zip(a, b, strict=True)) if a and b else False for a, b in rows]
+    return sum(same) >= len(same) * 2 / 3 and ours.output_tokens >= 0.95 * theirs.output_tokens
 
 
 def agreement(ours: Answers, theirs: Answers) -> str:

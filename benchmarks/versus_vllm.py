@@ -31,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
         help="with auto, the farm chooses and vLLM is given the same",
     )
     parser.add_argument("--workloads", nargs="+", choices=list(RECIPES), default=list(RECIPES))
-    parser.add_argument("--repeats", type=int, default=3, help="fresh farms for each workload; the median counts")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each workload on each side; the median counts")
     parser.add_argument("--json", type=Path, default=Path("build/benchmark.json"), help="where the record goes")
     parser.add_argument("--skip", choices=("compiled", "vllm", "farm"), help="leave a part out, for a quick look")
     arguments = parser.parse_args()
@@ -88,7 +88,7 @@ def measure(arguments: argparse.Namespace, chosen: list[Workload]) -> bool:
         # Eager goes last, so that its start-up is timed with vLLM's files already in the page cache.
         for mode in ("eager",) if arguments.skip == "compiled" else ("compiled", "eager"):
             progress(f"vLLM, {mode}: this takes minutes")
-            vllm_runs[mode] = vllm.run(chosen, dtype, eager=mode == "eager")
+            vllm_runs[mode] = vllm.run(chosen, dtype, max(arguments.repeats, 1), eager=mode == "eager")
 
     arithmetic = Arithmetic(MODEL, dtype)
     comparisons = []
@@ -110,7 +110,7 @@ def measure(arguments: argparse.Namespace, chosen: list[Workload]) -> bool:
         "cpu": cpu,
         "cores": cores,
         "gflops": gflops,
-        "met": met,
+        "met": None if arguments.skip else met,
         "skipped": arguments.skip,
         "notes": notes,
         "checks": [asdict(check) for check in checks],

@@ -82,11 +82,14 @@ def main() -> None:
     warm_up(llm)
     for name, path in plan["workloads"].items():
         rows = [json.loads(line) for line in Path(path).read_text("utf-8").splitlines()]
-        if not llm.reset_prefix_cache():
-            raise RuntimeError("vLLM did not empty its prefix cache")
-        started = time.perf_counter()
-        outcome = score(llm, rows) if "choices" in rows[0] else answer(llm, rows)
-        report["workloads"][name] = outcome | {"seconds": time.perf_counter() - started}
+        runs = []
+        for _ in range(plan["repeats"]):
+            if not llm.reset_prefix_cache():
+                raise RuntimeError("vLLM did not empty its prefix cache")
+            started = time.perf_counter()
+            outcome = score(llm, rows) if "choices" in rows[0] else answer(llm, rows)
+            runs.append(outcome | {"seconds": time.perf_counter() - started})
+        report["workloads"][name] = sorted(runs, key=lambda run: run["seconds"])[len(runs) // 2]
     Path(sys.argv[2]).write_text(json.dumps(report), "utf-8")
 
 

@@ -77,13 +77,14 @@ class Vllm:
             "PATH": os.pathsep.join([str(PYTHON.parent), *os.get_exec_path()]),
         }
 
-    def run(self, workloads: list[Workload], dtype: str, *, eager: bool) -> VllmRun:
+    def run(self, workloads: list[Workload], dtype: str, repeats: int, *, eager: bool) -> VllmRun:
         settings = {"model": MODEL, "dtype": dtype, "enforce_eager": eager, **SETTINGS}
         log_path = CACHE / f"vllm-{'eager' if eager else 'compiled'}.log"
         with tempfile.TemporaryDirectory(prefix="jetfarm-vllm-") as folder, log_path.open("w") as log:
             plan, report = Path(folder, "plan.json"), Path(folder, "report.json")
             paths = {workload.name: str(workload.path) for workload in workloads}
-            plan.write_text(json.dumps({"settings": settings, "workloads": paths, "launched_s": time.time()}), "utf-8")
+            steps = {"settings": settings, "workloads": paths, "repeats": repeats, "launched_s": time.time()}
+            plan.write_text(json.dumps(steps), "utf-8")
             # -P keeps this folder off the import path, where our datasets.py would hide the package of that name.
             command = [str(PYTHON), "-P", str(HERE / "vllm_session.py"), str(plan), str(report)]
             with subprocess.Popen(command, env=self._environment, stdout=log, stderr=log, process_group=0) as session:
