@@ -23,10 +23,20 @@ def bucket_stream(connection: Connection, tenant: str) -> str:
     return f"OBJ_{connection.names.bucket(tenant)}"
 
 
-async def declare_bucket(connection: Connection, tenant: str, settings: StreamSettings) -> None:
-    bucket = connection.names.bucket(tenant)
+class _Names(jetstream.Reply):
+    streams: list[str] | None = None
+
+
+async def bucket_streams(connection: Connection) -> list[str]:
+    """The streams behind this farm's buckets."""
+    found = (await jetstream.api(connection, "STREAM.NAMES", _Names, {"subject": "$O.>"})).streams or []
+    return [stream for stream in found if stream.startswith(f"OBJ_{connection.names.prefix}_")]
+
+
+async def declare_bucket(connection: Connection, stream: str, settings: StreamSettings) -> None:
+    bucket = stream.removeprefix("OBJ_")
     config: dict[str, object] = {
-        "name": bucket_stream(connection, tenant),
+        "name": stream,
         "subjects": [f"$O.{bucket}.C.>", f"$O.{bucket}.M.>"],
         "storage": "file",
         "num_replicas": settings.replicas,

@@ -1,12 +1,13 @@
 """Removing what nobody needs any more. Each step is safe to repeat, and to run in several ledgers at once."""
 
 import time
+from collections.abc import AsyncIterator
 
-from jetfarm.broker import consumers, jetstream, results
+from jetfarm.broker import consumers, jetstream, objects, results
 from jetfarm.broker.cancels import marker_seq
 from jetfarm.broker.connection import Connection
 from jetfarm.broker.consumers import NS
-from jetfarm.broker.jetstream import Reply, Stored
+from jetfarm.broker.jetstream import Stored
 from jetfarm.protocol.subjects import unescape
 
 LOG_KEPT_S = 60.0  # after that, a reader takes an ended job's text from its result
@@ -14,49 +15,60 @@ LOG_PRESSURE = 0.5
 OBJECT_MARGIN_S = 3600.0  # an object is written before the job or result that names it, perhaps long before
 
 
-class _Names(Reply):
-    streams: list[str] | None = None
-
-
 async def trim(connection: Connection, retention_s: float, billed_seq: int) -> None:
     """`billed_seq` is the sequence up to which every result is in the database."""
     now_ns = time.time_ns()
-    logged_ns = await _trim_token_log(connection, now_ns - int(min(LOG_KEPT_S, retention_s / 2) * NS))
-    # A result outlives its log, since a log with no result is taken for an unfinished job's.
-    await _trim_results(connection, min(now_ns - int(retention_s * NS), logged_ns or now_ns), billed_seq)
+    expired_ns = now_ns - int(retention_s * NS)
+    # The log first: a record with no result is taken for an unfinished job's.
+    await _trim_token_log(connection, now_ns - int(min(LOG_KEPT_S, retention_s / 2) * NS), expired_ns)
+    await _trim_results(connection, expired_ns, billed_seq)
     await _trim_cancels(connection)
     await _trim_objects(connection, now_ns)
 
 
-async def _trim_token_log(connection: Connection, before_ns: int) -> int | None:
-    """Trim below the oldest unfinished job. Returns the time of the oldest record of an ended job that may remain."""
-    names = connection.names
-    info = await jetstream.stream_info(connection, names.tokens_stream)
+async def _trim_token_log(connection: Connection, before_ns: int, expired_ns: int) -> None:
+    """Purge below the oldest unfinished job.
+
+    If that job has stood for as long as results are kept, or the log is filling up, ended jobs' records behind it
+    are deleted one by one, which is slower. So no ended job has a record from before `expired_ns` afterwards.
+    """
+    names, stream = connection.names, connection.names.tokens_stream
+    info = await jetstream.stream_info(connection, stream)
     if not info.state.messages:
-        return None
+        return
     pressed = info.fill > LOG_PRESSURE
     ended: dict[str, bool] = {}
     keep: Stored | None = None
     position = info.state.first_seq - 1
-    async with consumers.reading(
-        connection, names.tokens_stream, names.under("log.*.*"), position, headers_only=True
-    ) as reader:
-        while position < info.state.last_seq and not reader.caught_up and (pressed or keep is None):
-            for record in await reader.read(1024):
-                if record.subject not in ended:
-                    *_, tenant, key = record.subject.split(".")
-                    ended[record.subject] = await results.stored(connection, unescape(tenant), key) is not None
-                removable = ended[record.subject] and (pressed or record.stored_ns < before_ns)
-                if keep is None and not removable:
-                    keep = record
-                if keep and not pressed:
-                    break
-                if keep and removable:  # one stuck job must not fill the log for all
-                    await jetstream.delete_message(connection, names.tokens_stream, record.seq)
-                position = record.seq
-    await jetstream.purge_below(connection, names.tokens_stream, keep.seq if keep else position + 1)
-    oldest = await jetstream.next_message(connection, names.tokens_stream, 0)
-    return oldest.stored_ns if oldest else None
+    async with consumers.reading(connection, stream, names.under("log.*.*"), position, headers_only=True) as reader:
+        async for record in _records(reader, info.state.last_seq):
+            if keep and not pressed and record.stored_ns >= expired_ns:
+                break
+            if record.subject not in ended:
+                ended[record.subject] = await _has_ended(connection, record, expired_ns)
+            if not (ended[record.subject] and (pressed or record.stored_ns < before_ns)):
+                keep = keep or record
+            elif keep:
+                await jetstream.delete_message(connection, stream, record.seq)
+            position = record.seq
+    await jetstream.purge_below(connection, stream, keep.seq if keep else position + 1)
+
+
+async def _records(reader: consumers.Reader, last_seq: int) -> AsyncIterator[Stored]:
+    while reader.position < last_seq and not reader.caught_up:
+        for record in await reader.read(1024):
+            yield record
+
+
+async def _has_ended(connection: Connection, record: Stored, expired_ns: int) -> bool:
+    *_, tenant, key = record.subject.split(".")
+    if await results.stored(connection, unescape(tenant), key):
+        return True
+    if record.stored_ns >= expired_ns:
+        return False
+    # A stale worker can begin a log after its job's result has gone. No queued job is old enough to own that one.
+    oldest = await jetstream.next_message(connection, connection.names.jobs_stream, 0)
+    return oldest is None or oldest.stored_ns > record.stored_ns + LOG_KEPT_S * NS
 
 
 async def _trim_results(connection: Connection, before_ns: int, billed_seq: int) -> None:
@@ -85,8 +97,7 @@ async def _trim_cancels(connection: Connection) -> None:
 
 async def _trim_objects(connection: Connection, now_ns: int) -> None:
     names = connection.names
-    buckets = (await jetstream.api(connection, "STREAM.NAMES", _Names, {"subject": "$O.>"})).streams or []
-    ours = [stream for stream in buckets if stream.startswith(f"OBJ_{names.prefix}_")]
+    ours = await objects.bucket_streams(connection)
     if not ours:
         return
     before_ns = now_ns

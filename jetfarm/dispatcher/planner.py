@@ -1,6 +1,7 @@
 """Which of a model's jobs go to which worker, and when. Policy only: no I/O and no clock."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -35,6 +36,9 @@ class Planner:
         self._batches = 0
         self._entries: dict[str, Entry] = {}  # by key: every job that waits here or that a worker holds
         self._suspects: list[Entry] = []
+        self._turn_s = math.inf  # when a worker began to empty for the present suspect
+        self._turn_ran = False
+        self._others_until_s = -math.inf
         self._crashes: dict[int, Crashes] = {}
         self._adopted: set[int] = set()
 
@@ -216,16 +220,34 @@ class Planner:
             del self._crashes[next(iter(self._crashes))]
 
     def _stage_suspects(self, seats: list[Seat], now_s: float) -> None:
-        """Give each idle worker a suspect. While any is left, one worker is kept from other work so that it empties."""
+        """Give idle workers a suspect each, or take one worker out of `seats` so that it empties for one.
+
+        While other jobs wait, suspects get one worker at most, for half of the time at most, and never pass a more
+        urgent job: one bad job makes suspects of all that ran beside it.
+        """
+        alone = any(seat.alone for seat in self.seats.values())
+        if self._turn_ran and not alone:
+            self._others_until_s = now_s + (now_s - self._turn_s)
+            self._turn_ran, self._turn_s = False, math.inf
+        if not self._suspects:
+            self._turn_s = self._turn_s if self._turn_ran else math.inf
+            return
+        other = self.window.peek(())
         for seat in sorted(seats, key=lambda seat: seat.busy_slots):
-            if not self._suspects or (seat.busy_slots and any(other.alone for other in seats)):
+            suspect = min(self._suspects, key=lambda entry: entry.urgency, default=None)
+            if suspect is None or (alone and (other or seat.busy_slots)):
                 return
+            if other and (other.urgency < suspect.urgency or now_s < self._others_until_s):
+                self._turn_s = math.inf
+                return
+            self._turn_s = min(self._turn_s, now_s)
             if seat.busy_slots:
                 seats.remove(seat)
                 return
-            if seat.fits(self._suspects[0]):
-                seat.stage(self._suspects[0], now_s)
-                seat.alone = self._suspects.pop(0)
+            if seat.fits(suspect):
+                self._suspects.remove(suspect)
+                seat.stage(suspect, now_s)
+                seat.alone, alone, self._turn_ran = suspect, True, True
 
     def _stage(self, seats: list[Seat], now_s: float) -> None:
         unserved: set[Lane] = set()

@@ -74,6 +74,8 @@ class Dispatcher:
     async def _start(self, stack: contextlib.AsyncExitStack) -> None:
         connection, names = self._connection, self._connection.names
         await streams.declare_streams(connection, self._config.streams)
+        for stream in await objects.bucket_streams(connection):
+            await objects.declare_bucket(connection, stream, self._config.streams)
         if connection.old_cluster:
             log.warning("This NATS cluster is older than 2.11, and can lose jobs when a node fails. Upgrade it.")
         self._tasks.spawn(self._cancels.follow(self._sweep))
@@ -149,7 +151,9 @@ class Dispatcher:
 
     async def _declare_bucket(self, tenant: str) -> None:
         try:
-            await objects.declare_bucket(self._connection, tenant, self._config.streams)
+            await objects.declare_bucket(
+                self._connection, objects.bucket_stream(self._connection, tenant), self._config.streams
+            )
         except JetfarmError as error:  # no room for one tenant's bucket must not stop the others
             log.error("%s", error)
             await asyncio.sleep(5)

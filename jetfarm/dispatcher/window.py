@@ -16,6 +16,11 @@ class Entry:
     lane: Lane
     size: Size
 
+    @property
+    def urgency(self) -> int:
+        """0 is the most urgent."""
+        return PRIORITIES.index(self.lane.priority)
+
     def __lt__(self, other: "Entry") -> bool:
         return self._rank() < other._rank()
 

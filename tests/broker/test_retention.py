@@ -65,10 +65,34 @@ async def test_an_unfinished_jobs_log_is_never_trimmed(rig, monkeypatch, pressur
     kept = await count(rig, rig.names.tokens_stream) - 1
     await rig.add_worker("other")
     await (await farm.submit(model="other", prompt="x", stream=True)).result()
-    await retention.trim(rig.operator, 0, billed_seq=0)
+    monkeypatch.setattr(retention, "LOG_KEPT_S", 0)
+    await retention.trim(rig.operator, 3600, billed_seq=0)
 
     assert await count(rig, rig.names.tokens_stream) == kept + pressure
     assert await anext(job.stream()) == first
+
+
+async def test_a_stream_that_waits_for_a_worker_holds_back_no_other_jobs_result(rig):
+    farm = await rig.start(streams=SHORT, worker={"lease_s": 2})
+    stuck = await farm.submit(model=MODEL, prompt="x", max_tokens=50, stream=True, metadata=slow(0.05))
+    first = await anext(stuck.stream())
+    await rig.kill(rig.engines[0].worker)
+    await rig.add_worker("other")
+    await (await farm.submit(model="other", prompt="x", stream=True)).result()
+    await until_empty(rig, rig.names.results_stream)
+
+    await rig.add_worker()
+    assert (await stuck.result()).text.startswith(first.text)
+    await until_empty(rig, rig.names.tokens_stream)
+
+
+async def test_a_new_dispatcher_resizes_the_buckets_too(rig):
+    farm = await rig.start(streams={"objects_mb": 1})
+    await farm.submit(model=MODEL, prompt="x" * 600_000)
+    rig.configure(streams={"objects_mb": 2})
+    await rig.add_dispatcher()
+    await (await rig.client(full_timeout=0)).submit(model=MODEL, prompt="x" * 600_000)
+    assert len(await rig.settled()) == 2
 
 
 async def test_an_overtaken_subscriber_gets_an_error_and_one_that_kept_up_does_not(rig):

@@ -183,6 +183,32 @@ def test_a_worker_that_is_emptied_for_a_suspect_is_still_sent_what_was_staged_fo
     assert hand_over(planner, 11) == {"w": [2]}
 
 
+def test_suspects_take_turns_with_other_jobs_and_never_pass_more_urgent_ones():
+    planner = planner_with([])
+    for _ in range(2):
+        planner.hear(lease(), 0)
+        for seq in (1, 2, 3):
+            planner.add(entry(seq))
+        hand_over(planner)
+        planner.expire(10)
+    for each in (entry(1), entry(2), entry(3), entry(8, priority="interactive")):
+        planner.add(each)
+
+    def on_an_empty_worker(now_s):
+        planner.hear(lease(), now_s)
+        return hand_over(planner, now_s)["w"]
+
+    assert on_an_empty_worker(10) == [8]
+    assert on_an_empty_worker(11) == [1]
+    assert on_an_empty_worker(14) == [2]  # nothing else waits
+    planner.add(entry(9))
+    assert on_an_empty_worker(17) == [9]
+    planner.add(entry(10))
+    assert on_an_empty_worker(19.9) == [10]
+    planner.add(entry(11))
+    assert on_an_empty_worker(20) == [3]
+
+
 def test_dispatchers_agree_on_one_leader_for_each_model_and_a_standby_takes_over():
     elections = [Election(name) for name in "abc"]
     for election, name in itertools.product(elections, "abc"):

@@ -181,3 +181,26 @@ async def test_json_that_only_a_lenient_reader_takes_is_refused_by_a_result(rig,
     await rig.publish(json.dumps(job("a", body={"prompt": "x", **body})).encode())
     with pytest.raises(jetfarm.JobFailed, match=cause):
         await farm.job("a").result()
+
+
+async def test_a_worker_that_does_not_know_of_its_lapse_has_its_late_result_dropped(rig, monkeypatch):
+    farm = await rig.start(worker={"lease_s": 1})
+    [stale] = rig.engines
+    late = asyncio.Event()
+
+    async def outputs(take=stale.outputs):
+        await late.wait()
+        return await take()
+
+    monkeypatch.setattr(stale, "outputs", outputs)
+    await (await farm.submit(model=MODEL, prompt="x")).result()  # ends the call that was already waiting
+    job = await farm.submit(model=MODEL, prompt="x")
+    await until(lambda: len(stale.requests) == 2)
+    monkeypatch.setattr(stale.worker._connection, "send", lambda *_: asyncio.sleep(0))  # no leases, and no acks
+    fresh = await rig.add_worker()
+    first = await job.result()
+    late.set()
+    await until(lambda: not stale.worker.lease().held)
+
+    assert (first.worker, await job.result()) == (fresh.worker.name, first)
+    assert len(await rig.settled()) == 2
