@@ -17,8 +17,9 @@ help:
 demo: setup
 	$(BIN)/python examples/demo.py
 
+# Three at a time, since many tests spend theirs waiting for a lease or an outage to pass.
 test: setup
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -9,6 +9,11 @@ from tests.servers import NatsServer
 pytest_plugins = ["tests.postgres"]
 
 
+def pytest_collection_modifyitems(items):
+    """The three-minute outage goes first, so that the other tests run beside it."""
+    items.sort(key=lambda item: "three_minutes" not in item.name)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def no_outside_farm():
     """A developer's own settings must not send a test's jobs or bills to a real farm."""

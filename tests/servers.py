@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import os
 import signal
 import socket
 import subprocess
@@ -15,7 +16,9 @@ _given_ports = set()
 
 def free_port():
     """Below the range of outgoing connections, one of which could otherwise take it while its server is down."""
-    for port in range(20_000 + time.time_ns() // 1000 % 9000, 32_000):
+    first = 10_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw5")[2:]) % 6 * 3700  # parallel tests keep apart
+    start = time.time_ns() // 1000
+    for port in (first + (start + step) % 3700 for step in range(3700)):
         if port not in _given_ports:
             try:
                 socket.create_server(("127.0.0.1", port)).close()

@@ -6,16 +6,15 @@ import itertools
 import logging
 import re
 import secrets
-import ssl
 import time
 from collections.abc import AsyncIterator, Callable
-from pathlib import Path
 from typing import Any
 
 import nats.errors
 from nats.aio.msg import Msg
 
 from jetfarm.broker.client import Client
+from jetfarm.broker.login import check_key_files, tls_context
 from jetfarm.config import Config, NatsSettings
 from jetfarm.errors import BadInput, BrokerUnavailable, JetfarmError
 from jetfarm.protocol.subjects import Subjects
@@ -100,14 +99,7 @@ class Connection:
             )
 
     async def _connect(self, login: NatsSettings) -> None:
-        for path in (login.credentials, login.nkey_seed, login.tls_ca, login.tls_cert, login.tls_key):
-            if path and not Path(path).is_file():
-                raise BadInput(f"{path}: no such file, though the NATS settings name it.")
-        tls = None
-        if login.tls_ca or login.tls_cert:
-            tls = ssl.create_default_context(cafile=login.tls_ca)
-            if login.tls_cert:
-                tls.load_cert_chain(login.tls_cert, login.tls_key)
+        check_key_files(login)
         await self.client.connect(
             [_with_scheme(url.strip()) for url in self.url.split(",")],
             user=login.user,
@@ -115,7 +107,7 @@ class Connection:
             token=login.token,
             user_credentials=login.credentials,
             nkeys_seed=login.nkey_seed,
-            tls=tls,
+            tls=tls_context(login),
             inbox_prefix=f"{self._inbox}.c",
             max_reconnect_attempts=-1,
             reconnect_time_wait=0.25,  # type: ignore[arg-type]
@@ -129,7 +121,9 @@ class Connection:
         )
 
     def _unreachable(self, error: Exception) -> BrokerUnavailable:
-        cause = "connection refused" if isinstance(error, ConnectionRefusedError) else str(error) or "no answer"
+        # A name with several addresses, such as localhost, gives a plain OSError that lists each failure.
+        refused = isinstance(error, ConnectionRefusedError) or "Connect call failed" in str(error)
+        cause = "connection refused" if refused else str(error) or "no answer"
         return BrokerUnavailable(
             f"Cannot connect to NATS at {public_url(self.url)}: {cause.removeprefix('nats: ')}. "
             "Check the address and the login, or start a farm with `jetfarm up`."

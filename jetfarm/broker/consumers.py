@@ -91,11 +91,12 @@ def _delivery(message: Msg) -> Stored:
 
 
 async def declare_durable(
-    connection: Connection, stream: str, name: str, subject: str, ack_wait_s: float, idle_s: float = 0
+    connection: Connection, stream: str, name: str, subject: str, ack_wait_s: float, idle_s: float = 0, note: str = ""
 ) -> ConsumerInfo:
     """Create the consumer, or bring its settings up to date."""
     config = {
         "durable_name": name,
+        "description": note,
         "filter_subject": subject,
         "ack_policy": "explicit",
         "ack_wait": int(ack_wait_s * NS),

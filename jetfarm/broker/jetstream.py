@@ -55,6 +55,7 @@ class StreamState(msgspec.Struct):
 
 class StreamLimits(msgspec.Struct):
     max_bytes: int = -1
+    num_replicas: int = 1
 
 
 class StreamInfo(Reply):
@@ -70,7 +71,12 @@ class _Position(msgspec.Struct):
     stream_seq: int = 0
 
 
+class _ConsumerConfig(msgspec.Struct):
+    description: str = ""
+
+
 class ConsumerInfo(Reply):
+    config: _ConsumerConfig = msgspec.field(default_factory=_ConsumerConfig)
     ack_floor: _Position = msgspec.field(default_factory=_Position)
     num_pending: int = 0
     num_ack_pending: int = 0

@@ -18,7 +18,8 @@ IMPORTED_API = "$JETFARM.API"
 
 _HEAD = f"""\
 # Written by `jetfarm permissions`. Include it in nats-server's configuration, and give the server the
-# passwords, or their bcrypt hashes, in these environment variables.
+# passwords, or their bcrypt hashes, in these environment variables. It parses each as a setting, so keep
+# quotes inside the value: JETFARM_PASSWORD='"3k9..."'
 accounts {{
   JETFARM {{
     jetstream: enabled

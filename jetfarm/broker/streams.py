@@ -92,10 +92,16 @@ async def _create_or_update(connection: Connection, config: dict[str, object]) -
 
 
 async def _refuse_to_shrink(connection: Connection, config: dict[str, object]) -> None:
-    """The server meets a lowered limit by dropping the oldest messages."""
+    """The server meets a lowered limit by dropping the oldest messages, and a forgotten config would drop copies."""
     name, most_bytes, per_subject = str(config["name"]), config["max_bytes"], config.get("max_msgs_per_subject")
     by_lane = name == connection.names.jobs_stream
-    state = (await jetstream.stream_info(connection, name, ">" if by_lane else None)).state
+    info = await jetstream.stream_info(connection, name, ">" if by_lane else None)
+    state, replicas = info.state, config["num_replicas"]
+    if isinstance(replicas, int) and replicas < info.config.num_replicas:
+        raise JetfarmError(
+            f"The stream {name} has {info.config.num_replicas} replicas, and streams.replicas is {replicas}. "
+            "Give this dispatcher the farm's --config. To have fewer on purpose, change the stream in NATS first."
+        )
     too_large = isinstance(most_bytes, int) and state.bytes > most_bytes
     too_many = isinstance(per_subject, int) and max(state.subjects.values(), default=0) > per_subject
     if too_large or too_many:

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn, TypeVar
 
 from jetfarm.errors import BadInput, JetfarmError
@@ -19,6 +20,13 @@ T = TypeVar("T")
 class Interrupted(BaseException):
     def __init__(self, number: int) -> None:
         self.exit_status = 128 + number
+
+
+class _UnawaitedThreads(ThreadPoolExecutor):
+    """A call that hangs on a frozen database must not hold up the exit."""
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        super().shutdown(wait=False, cancel_futures=True)
 
 
 def exit_after(command: Callable[[], object]) -> NoReturn:
@@ -60,6 +68,7 @@ def run(work: Coroutine[object, None, T]) -> T:
 
         factory = uvloop.new_event_loop
     with asyncio.Runner(loop_factory=factory) as runner:
+        runner.get_loop().set_default_executor(_UnawaitedThreads())
         return runner.run(_interruptible(work))
 
 

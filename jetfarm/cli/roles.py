@@ -4,17 +4,21 @@ import asyncio
 import concurrent.futures
 import contextlib
 import logging
+import socket
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 
+from jetfarm.broker import jetstream
 from jetfarm.broker.connection import Connection, connected, public_url
+from jetfarm.broker.overview import LEDGER
 from jetfarm.cli.health import Health, Sample, serving
 from jetfarm.cli.loop import Stop
 from jetfarm.cli.options import EngineFlags
 from jetfarm.cli.place import Place
 from jetfarm.config import MIB, Config
-from jetfarm.errors import BrokerUnavailable
+from jetfarm.errors import BadInput, BrokerUnavailable
 from jetfarm.protocol.fleet import Lease
+from jetfarm.protocol.subjects import short_hash
 from jetfarm.tasks import Tasks
 from jetfarm.workers.engines.interface import Engine, EngineOptions
 
@@ -45,7 +49,8 @@ class _Role:
             try:
                 await asyncio.wait_for(started.wait(), 5)
             except TimeoutError:
-                log.warning("The %s is waiting for the farm's streams, which a dispatcher creates.", name)
+                if name != "dispatcher" and not health().trouble:
+                    log.warning("The %s is waiting for the farm's streams, which a dispatcher creates.", name)
                 await started.wait()
             print("ready", flush=True)
 
@@ -95,13 +100,24 @@ async def serve_ledger(place: Place, host: str, port: int) -> None:
 
     with contextlib.closing(Database(place.db_url())) as db:
         async with _role(place, host, port) as role:
-            ledger = Ledger(role.connection, role.config, db)
+            mark = short_hash(socket.gethostname() if db.is_sqlite else "", str(db))
+            if place.nats and not place.db:
+                await _refuse_to_split_bills(role.connection, mark, str(db))
+            ledger = Ledger(role.connection, role.config, db, mark)
             role.watch(
                 "ledger",
                 ledger.started,
                 lambda: Health(ledger.trouble, [Sample("bills_total", ledger.counts["bills"])]),
             )
             await ledger.run((stop := Stop()).asked, stop.at_once)
+
+
+async def _refuse_to_split_bills(connection: Connection, mark: str, db: str) -> None:
+    """Ledgers share the results, so one that was not given the farm's database would take some bills elsewhere."""
+    log.warning("With no --db, this ledger bills into %s. Every ledger of a farm must use the same database.", db)
+    info = await jetstream.consumer_info(connection, connection.names.results_stream, LEDGER)
+    if info and info.config.description not in ("", mark):
+        raise BadInput("This farm's bills are in another database. Name it with --db.")
 
 
 def engine_loader(model: str, flags: EngineFlags, threads: int | None) -> Callable[[Config], Engine]:

@@ -30,7 +30,8 @@ TRIM_EVERY_S = 10.0
 class Ledger:
     """Any number may run: they share one consumer, and a bill is inserted once however often it is tried."""
 
-    def __init__(self, connection: Connection, config: Config, db: Database) -> None:
+    def __init__(self, connection: Connection, config: Config, db: Database, db_mark: str = "") -> None:
+        self._db_mark = db_mark  # kept with the consumer, to tell a later ledger which database the farm bills into
         self.started = asyncio.Event()
         self.trouble = ""  # why the database cannot be written, while it cannot
         self.counts: Counter[str] = Counter()
@@ -52,8 +53,9 @@ class Ledger:
 
     async def _declare(self) -> None:
         names = self._connection.names
+        subject, ack_wait_s = names.under("results.*.*.*"), self._settings.ack_wait_s
         await consumers.declare_durable(
-            self._connection, names.results_stream, LEDGER, names.under("results.*.*.*"), self._settings.ack_wait_s
+            self._connection, names.results_stream, LEDGER, subject, ack_wait_s, note=self._db_mark
         )
 
     async def _bill(self, stop: asyncio.Event) -> None:

@@ -1,6 +1,7 @@
 """A three-node cluster, and proof that the checker of `make chaos` can fail."""
 
 import copy
+import os
 
 import pytest
 
@@ -20,6 +21,7 @@ async def test_streams_are_replicated_and_outlast_the_node_that_leads_them(tmp_p
         await cluster.until_whole()
         assert [len(cluster.streams(node)) for node in cluster.nodes] == [7, 7, 7]
 
+        await farm.command("dispatcher", f"--config={os.devnull}", status=1)  # it would keep one replica
         streams = await Streams.start(client, 20)
         leader = cluster.streams(cluster.nodes[0])["jetfarm_TOKENS"]["cluster"]["leader"]
         cluster.nodes[int(leader[1:])].kill()

@@ -166,3 +166,9 @@ async def test_a_full_disk_refuses_jobs_and_keeps_the_accepted_ones(small_disk, 
             results = await results_of(map(client.job, ids))
             assert len(results) > 50
             assert set(ids) <= {bill.job_id for bill in await farm.bills()}
+
+
+async def test_a_ledger_that_was_not_given_the_farms_database_is_refused(farm, tmp_path):
+    await farm.start()
+    await farm.command("ledger", "--db=", f"--home={tmp_path}", status=2)
+    assert not (tmp_path / "bills.db").exists()

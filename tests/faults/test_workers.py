@@ -99,7 +99,7 @@ async def test_a_hung_engine_loses_its_lease_and_its_jobs_move(farm):
 
 
 async def test_a_job_that_crashes_every_worker_fails_alone(farm):
-    await farm.start(workers=0, streams=NO_BACKSTOP, worker={"lease_s": 1})
+    await farm.start(workers=0, streams=NO_BACKSTOP, worker=SHORT_LEASE)
     client = await farm.client()
     scripts = [slow(0.01)] * 3 + [slow(0.01, fault="crash")] + [slow(0.01)] * 3
     jobs = await client.submit_many([{"metadata": script} for script in scripts], model=MODEL, prompt="x", in_flight=1)
