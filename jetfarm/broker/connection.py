@@ -91,7 +91,8 @@ class Connection:
         self._check_server()
         await self.client.subscribe(f"{self._inbox}.r.*", cb=self._on_reply)
         with contextlib.suppress(nats.errors.Error, RuntimeError):
-            await self.client.flush(timeout=int(REQUEST_TIMEOUT_S))
+            for _ in range(2):  # the client's first ping overtakes the subscription, and so any refusal of it
+                await self.client.flush(timeout=int(REQUEST_TIMEOUT_S))
         if "permissions violation" in str(self.client.last_error).lower():
             await self.close()
             raise NotPermitted(

@@ -151,6 +151,7 @@ class Worker:
         self._accepted.append(batch.id)
         if tickets:
             self._alone = batch.alone
+            self._changed.set()  # the receipt tells only the sender
         for ticket in tickets:
             job = HeldJob(self._connection, self.name, ticket, next(self._request_ids))
             self._held[ticket.seq] = (job, self._tasks.spawn(self._see_through(job)))
