@@ -15,7 +15,8 @@ from jetfarm.errors import BrokerUnavailable
 
 NS = 10**9
 PULL_S = 1.0
-_SLACK_S = 1.0
+# 2.9.10 drops a pull without a word if a message comes just as it expires, so its end is not awaited for long.
+_SLACK_S = 0.05
 
 
 class Puller:
@@ -31,8 +32,9 @@ class Puller:
         self._pulls = 0
         self._owed = 0
         self._gives_up_s = 0.0
-        self.missed = False  # the server has sent more than has arrived
-        self.silent = False  # the last pull had no answer at all, which is how a deleted consumer looks
+        self.missed = False  # the server has, or may have, sent more than has arrived
+        self.unanswered = 0  # what the pull before this one was still owed, if the server never said that it ended
+        self.silent = False  # two pulls had no answer at all, which is how a deleted consumer looks
 
     def listening(self) -> contextlib.AbstractAsyncContextManager[None]:
         return self._connection.listen(f"{self._inbox}.*", self._on_message)
@@ -57,7 +59,7 @@ class Puller:
                 async with asyncio.timeout(max(self._gives_up_s - time.monotonic(), 0.05)):
                     await self._news.wait()
             except TimeoutError:
-                self._owed, self.silent = 0, True
+                self.silent, self.unanswered, self._owed = bool(self.unanswered), self._owed, 0
         arrived, self._arrived = self._arrived, []
         return arrived
 
@@ -65,17 +67,20 @@ class Puller:
         # A delivery has an ack subject. Headers cannot tell, since a producer may have set any.
         if message.reply:
             self._arrived.append(_delivery(message))
-            self._owed, self.silent = max(self._owed - 1, 0), False
-        elif message.subject != f"{self._inbox}.{self._pulls}":
+            self._owed, self.unanswered, self.silent = max(self._owed - 1, 0), 0, False
+            self._news.set()
             return
-        elif (headers := message.headers or {}).get("Status") in ("404", "408"):
-            self.missed |= int(headers.get("Nats-Pending-Messages", self._owed)) != self._owed
-            self._owed, self.silent = 0, False
-        else:
+        headers, pull = message.headers or {}, int(message.subject.rpartition(".")[2])
+        if headers.get("Status") not in ("404", "408"):
             # A deleted consumer or a change of leader: let the pull time out soon rather than spin.
-            asyncio.get_running_loop().call_later(0.2, self._give_up, self._pulls)
-            return
-        self._news.set()
+            asyncio.get_running_loop().call_later(0.2, self._give_up, pull)
+        elif pull == self._pulls and self._owed:
+            self.missed |= bool(self.unanswered) or int(headers.get("Nats-Pending-Messages", self._owed)) != self._owed
+            self._owed, self.unanswered, self.silent = 0, 0, False
+            self._news.set()
+        elif self.unanswered and pull == self._pulls - bool(self._owed):  # it was only late
+            self.missed |= int(headers.get("Nats-Pending-Messages", self.unanswered)) != self.unanswered
+            self.unanswered = 0
 
     def _give_up(self, pull: int) -> None:
         if pull == self._pulls:
@@ -158,7 +163,7 @@ class Reader:
                 self.position = message.seq
                 messages.append(message)
         puller.silent |= puller.missed  # no later message would show the gap that a lost last one leaves
-        self.caught_up = not puller.silent and (not messages or messages[-1].pending == 0)
+        self.caught_up = not (puller.silent or puller.unanswered) and (not messages or messages[-1].pending == 0)
         if puller.silent:
             await self.close()
         return messages
