@@ -62,7 +62,7 @@ def main():
         prog="make chaos ARGS=", description="JETFARM_NATS_SERVER names the server to run."
     )
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    for name, default in {"seed": 0, "jobs": 100_000, "faults": 104, "real-jobs": 600, "real-faults": 26}.items():
+    for name, default in {"seed": 0, "jobs": 100_000, "faults": 110, "real-jobs": 600, "real-faults": 26}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default {default:,}")
     parser.add_argument(
         "--rejoin",
