@@ -16,6 +16,7 @@ from jetfarm.protocol import limits
 from jetfarm.protocol.fleet import Ticket
 from jetfarm.protocol.jobs import decode_map
 from jetfarm.protocol.subjects import NO_MODEL, RUN_HASH_CHARS, Lane, id_hash
+from jetfarm.protocol.transcript import CANCELLED, EXPIRED, Ending
 
 FORGET_EVERY_S = 60.0
 
@@ -58,7 +59,13 @@ class Cancels:
         self._connection = connection
         self._markers: dict[str, int] = {}
 
-    def covers(self, ticket: Ticket) -> bool:
+    def verdict(self, ticket: Ticket) -> Ending | None:
+        """How the job must end now, if it is cancelled or past its deadline."""
+        if self._covers(ticket):
+            return CANCELLED
+        return EXPIRED if ticket.deadline is not None and ticket.deadline <= time.time() else None
+
+    def _covers(self, ticket: Ticket) -> bool:
         if not self._markers:
             return False
         targets = (ticket.key, ticket.key[:RUN_HASH_CHARS], id_hash(ticket.tenant, ticket.id))

@@ -20,7 +20,7 @@ from jetfarm.dispatcher.planner import CRASHES_ALONE, Planner
 from jetfarm.errors import BrokerUnavailable, InvalidJob, JetfarmError
 from jetfarm.protocol.fleet import Batch, Fleet, Heartbeat, Holdings, Lease, Receipt, Ticket
 from jetfarm.protocol.subjects import NO_MODEL, Lane, unescape
-from jetfarm.protocol.transcript import CANCELLED, EXPIRED, Ending, failure
+from jetfarm.protocol.transcript import EXPIRED, Ending, failure
 from jetfarm.tasks import Tasks
 
 log = logging.getLogger(__name__)
@@ -164,12 +164,11 @@ class Dispatcher:
         if subject:
             self._tasks.spawn(signals.announce(self._connection, subject, message))
 
-    def _feed(self, lane: Lane) -> Feed | None:
+    def _feed(self, lane: Lane) -> None:
         if lane not in self._feeds and len(self._feeds) < MOST_LANES and self._leads(lane.model):
             feed = Feed(self._connection, lane, self._config.streams.ack_wait_s, self._room, self._on_delivery)
             self._feeds[lane] = feed
             self._tasks.spawn(self._run_feed(feed))
-        return self._feeds.get(lane)
 
     async def _run_feed(self, feed: Feed) -> None:
         try:
@@ -224,22 +223,17 @@ class Dispatcher:
             await self._end(entry.ticket, POISON)
         else:
             planner.add(entry)
-            self._sweep_due |= self._verdict(entry.ticket) is not None
-
-    def _verdict(self, ticket: Ticket) -> Ending | None:
-        if self._cancels.covers(ticket):
-            return CANCELLED
-        return EXPIRED if ticket.deadline is not None and ticket.deadline <= time.time() else None
+            self._sweep_due |= self._cancels.verdict(entry.ticket) is not None
 
     def _sweep(self) -> None:
         """End the waiting jobs that are cancelled or past their deadline."""
         self._sweep_due = False
         for planner in self._planners.values():
-            for entry in planner.remove(lambda ticket: self._verdict(ticket) is not None):
+            for entry in planner.remove(lambda ticket: self._cancels.verdict(ticket) is not None):
                 self._hold(
                     entry.lane,
                     entry.ticket.ack_subject,
-                    self._end(entry.ticket, self._verdict(entry.ticket) or EXPIRED),
+                    self._end(entry.ticket, self._cancels.verdict(entry.ticket) or EXPIRED),
                 )
 
     async def _end(self, ticket: Ticket, ending: Ending) -> None:

@@ -17,7 +17,6 @@ from jetfarm.broker.cancels import Cancels
 from jetfarm.broker.connection import Connection
 from jetfarm.config import Config
 from jetfarm.protocol.fleet import Batch, Holdings, Lease, LeaseState, Receipt, Ticket
-from jetfarm.protocol.transcript import CANCELLED, EXPIRED
 from jetfarm.tasks import Tasks
 from jetfarm.workers.engines.interface import Engine, EngineFailed, Output, Request
 from jetfarm.workers.job import HeldJob
@@ -203,9 +202,7 @@ class Worker:
 
     def _judge(self, job: HeldJob) -> None:
         if job.verdict is None:
-            deadline = job.ticket.deadline
-            late = deadline is not None and deadline <= time.time()
-            job.verdict = CANCELLED if self._cancels.covers(job.ticket) else EXPIRED if late else None
+            job.verdict = self._cancels.verdict(job.ticket)
             if job.verdict:
                 self._abort(job)
 
