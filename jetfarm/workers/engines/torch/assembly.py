@@ -8,7 +8,7 @@ import torch
 
 from jetfarm.workers.engines.interface import Capacity, EngineOptions, Misconfigured
 from jetfarm.workers.engines.prompts import Bounds
-from jetfarm.workers.engines.torch import memory
+from jetfarm.workers.engines.torch import memory, sizing
 from jetfarm.workers.engines.torch.batch import Batch
 from jetfarm.workers.engines.torch.checkpoint import Checkpoint
 from jetfarm.workers.engines.torch.core import Core
@@ -18,10 +18,8 @@ from jetfarm.workers.engines.torch.runner import Runner
 from jetfarm.workers.engines.torch.sampling import Sampler
 from jetfarm.workers.engines.torch.scheduler import Scheduler, Sequence, Span
 from jetfarm.workers.engines.torch.speculation import Controller
+from jetfarm.workers.engines.torch.speculator import Speculator
 
-_GIB = 1 << 30
-_WORKING_BYTES = _GIB // 2  # activations, logits and the tokenizer
-_CPU_CACHE_BYTES = 4 * _GIB
 _WARM_UP_ROWS = 48
 _TOUCHING_S = 1.5
 # Between two tokens of an interactive stream, other work runs for this many times the fixed cost of a step.
@@ -45,9 +43,9 @@ def assemble(options: EngineOptions) -> Parts:
     torch.set_num_threads(hardware.threads)
     checkpoint = Checkpoint(options.model)
     parameters = checkpoint.count_parameters()
-    pages = _cache_pages(options, checkpoint, hardware, parameters)
+    pages = sizing.cache_pages(options, checkpoint, hardware, parameters)
     tokenizer, model = checkpoint.load_tokenizer(), checkpoint.load_model(hardware.dtype)
-    step_tokens = _step_tokens(hardware, parameters)
+    step_tokens = sizing.step_tokens(hardware, parameters)
     with torch.inference_mode():
         runner = Runner(model, checkpoint.shape, hardware, pages, step_tokens + options.slots)
         kv_tokens = (pages - 1) * PAGE_TOKENS  # a lone sequence needs one more page, for the source of a copy
@@ -60,15 +58,15 @@ def assemble(options: EngineOptions) -> Parts:
     # Bounded, since a busy machine can spoil the warm-up's measure.
     short_rows = max(_FEWEST_SHORT_ROWS, min(round(_PACE * controller.rows_per_step), step_tokens // 3))
     scheduler: Scheduler[Sequence] = Scheduler(PagePool(pages), options.slots, step_tokens, short_rows)
-    drafter = controller if options.speculation == "auto" else None
-    core = Core(scheduler, runner, Sampler(hardware.kernels, runner.alarm), drafter, _PACE * controller.step_s)
+    speculator = Speculator(scheduler, controller) if options.speculation == "auto" else None
+    core = Core(scheduler, runner, Sampler(hardware.kernels, runner.alarm), speculator, _PACE * controller.step_s)
     capacity = Capacity(
         kinds=("chat", "completion", "score"),
         context_tokens=bounds.context_tokens,
         slots=options.slots,
         kv_tokens=kv_tokens,
         dtype=str(hardware.dtype).removeprefix("torch."),
-        weight_bytes=parameters * hardware.dtype.itemsize,
+        weight_bytes=hardware.weight_bytes(parameters),
         kv_bytes=pages * checkpoint.shape.page_bytes(hardware.cache_dtype),
     )
     ends = checkpoint.end_tokens(model, tokenizer)
@@ -88,41 +86,6 @@ def _check(options: EngineOptions) -> None:
     ):
         if given:
             raise Misconfigured(f"The torch engine {lack}. Leave that out, or use --engine vllm.")
-
-
-def _cache_pages(options: EngineOptions, checkpoint: Checkpoint, hardware: Hardware, parameters: int) -> int:
-    """The size of the KV cache. Refuses a model or a cache that does not fit, before anything is loaded."""
-    page_bytes = checkpoint.shape.page_bytes(hardware.cache_dtype)
-    available, weight_bytes = memory.available_bytes(hardware.device), parameters * hardware.dtype.itemsize
-    room = available - weight_bytes - _WORKING_BYTES
-    if room < 8 * page_bytes:
-        advice = "Use a smaller model" + (", or --dtype bfloat16." if hardware.dtype == torch.float32 else ".")
-        raise Misconfigured(
-            f"{options.model} needs {(weight_bytes + _WORKING_BYTES) / _GIB:,.1f} GiB of memory, "
-            f"and {available / _GIB:,.1f} GiB is free on the {hardware.device}. {advice}"
-        )
-    if hardware.device.type != "cpu" and weight_bytes > (host := memory.available_bytes(torch.device("cpu"))):
-        raise Misconfigured(
-            f"{options.model} passes through {weight_bytes / _GIB:,.1f} GiB of main memory on its way to the GPU, "
-            f"and {host / _GIB:,.1f} GiB is free. Use a smaller model."
-        )
-    if options.kv_cache_bytes is None:
-        share = min(room // 2, _CPU_CACHE_BYTES) if hardware.device.type == "cpu" else room * 8 // 10
-        fullest: int = options.slots * pages_for(checkpoint.config.max_position_embeddings) + 1
-        return min(share // page_bytes, max(fullest, 4096))
-    if not 2 * page_bytes <= options.kv_cache_bytes <= room:
-        raise Misconfigured(
-            f"A KV cache of {options.kv_cache_bytes:,} bytes does not suit {options.model} on this machine. "
-            f"Give between {2 * page_bytes:,} and {room:,} bytes."
-        )
-    return options.kv_cache_bytes // page_bytes
-
-
-def _step_tokens(hardware: Hardware, parameters: int) -> int:
-    """Enough prefill in a step to hide the reading of the weights, and no more, since streams wait for it."""
-    if hardware.device.type == "cuda":
-        return 2048
-    return min(768, max(96, 60_000_000_000 * hardware.threads // parameters))
 
 
 def _touch_cache(runner: Runner, pages: int) -> None:

@@ -25,6 +25,7 @@ class Shape:
     kv_heads: int
     head_dim: int
     windows: tuple[int, ...]  # by layer: how many tokens a query sees, itself included, or 0 for all
+    score_cap: float = 0.0  # scaled scores become cap * tanh(score / cap), unless it is 0
 
     @property
     def padded_dim(self) -> int:
@@ -88,7 +89,10 @@ class ReferenceAttention(Attention):
             queries = query[rows].float().reshape(*rows.shape, self._shape.kv_heads, -1, self._shape.head_dim)
             age = positions[:, None, None, :, None] - torch.arange(keys.shape[1], device=self._device)
             hidden = (age < 0) | (age >= window) if window else age < 0
-            scores = torch.einsum("srhgd,sthd->shgrt", queries * scale, keys).masked_fill_(hidden, -torch.inf)
+            scores = torch.einsum("srhgd,sthd->shgrt", queries * scale, keys)
+            if cap := self._shape.score_cap:
+                scores.div_(cap).tanh_().mul_(cap)
+            scores.masked_fill_(hidden, -torch.inf)
             output[rows] = torch.einsum("shgrt,sthd->srhgd", scores.softmax(-1), values).flatten(2, 3).to(output.dtype)
         return output
 
@@ -156,11 +160,11 @@ class NativeAttention(Attention):
         self, layer: int, projected: Tensor, queries: Tensor, output: Tensor, scale: float, **norms: Any
     ) -> list[Op]:
         """From float32 rows of [q | k | v] to the attention's output, by way of the `queries` buffer."""
-        cache, window = self.cache[layer], self.shape.windows[layer]
+        cache, window, cap = self.cache[layer], self.shape.windows[layer], self.shape.score_cap
         return [
             Op(kind=Kind.STORE, input=projected, output=queries, cache=cache, **norms),
             Op(kind=Kind.COPY, cache=cache),
-            Op(kind=Kind.ATTEND, input=queries, output=output, cache=cache, window=window, scale=scale),
+            Op(kind=Kind.ATTEND, input=queries, output=output, cache=cache, window=window, scale=scale, cap=cap),
         ]
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:

@@ -13,7 +13,7 @@ from jetfarm.workers.engines.torch.runner import Runner
 from jetfarm.workers.engines.torch.sampling import Draw, Sampler
 from jetfarm.workers.engines.torch.scheduler import Plan, Scheduler, Sequence, Span
 from jetfarm.workers.engines.torch.scoring import Branch, ScoreJob
-from jetfarm.workers.engines.torch.speculation import Controller, guess_from_repeats
+from jetfarm.workers.engines.torch.speculator import Speculator
 
 
 @dataclass(slots=True)
@@ -36,7 +36,7 @@ class Core:
         scheduler: Scheduler[Sequence],
         runner: Runner,
         sampler: Sampler,
-        controller: Controller | None,
+        speculator: Speculator | None,
         turn_s: float,
     ) -> None:
         """`turn_s` is how long an interrupted step runs between two tokens of the urgent streams outside it."""
@@ -45,7 +45,7 @@ class Core:
         self.counters = Counters()
         self._alarm = runner.alarm
         self._sampler = sampler
-        self._controller = controller
+        self._speculator = speculator
         self._turn_s = turn_s
         self._jobs: dict[int, Job] = {}
         self._ending: dict[int, bool] = {}  # jobs that end with the suspended step, and whether each was aborted
@@ -89,10 +89,12 @@ class Core:
         plan.spans.sort(key=lambda span: span.sequence.table.pages)
         answers = [(span, span.sequence) for span in plan.spans if isinstance(span.sequence, Answer)]
         branches = [(span, span.sequence) for span in plan.spans if isinstance(span.sequence, Branch)]
-        decoding = len(answers) == len(plan.spans) and all(span.stop - span.start == 1 for span in plan.spans)
-        self._draft(plan, answers)
-        batch = Batch.of([span for span, _ in answers] + [span for span, _ in branches], plan.copies)
         ready = [(span, answer) for span, answer in answers if span.stop > answer.logits_from]
+        if self._speculator:
+            self._speculator.draft(plan, ready)
+            self.counters.drafted_tokens += sum(len(span.draft) for span, _ in ready)
+        drafted_s = self._alarm.own_time_s()
+        batch = Batch.of([span for span, _ in answers] + [span for span, _ in branches], plan.copies)
         readers = [(span, branch.job, *reader) for span, branch in branches for reader in branch.readers(span.stop)]
         sampled_rows = int(batch.logit_counts[: len(answers)].sum())
 
@@ -111,24 +113,11 @@ class Core:
         self._score(branches, readers, logprobs)
 
         seconds = self._alarm.own_time_s() - started_s
-        if self._controller and decoding:
-            self._controller.observe_step(len(batch.tokens), seconds)
+        if self._speculator:
+            self._speculator.observe(plan, ready, started_s + seconds - drafted_s)
         self.counters.steps += 1
         self.counters.busy_s += seconds
         return self._report([*answers, *branches], seconds / len(batch.tokens))
-
-    def _draft(self, plan: Plan[Sequence], answers: list[tuple[Span[Sequence], Answer]]) -> None:
-        if not self._controller:
-            return
-        break_even = self._controller.break_even(sum(span.stop - span.start for span in plan.spans))
-        if break_even >= 1:
-            return
-        for span, answer in answers:
-            if span.logit_rows and (guess := guess_from_repeats(answer.tokens)):
-                answer.guess = guess
-                if length := min(self._controller.length(guess, answer.greedy, break_even), answer.tokens_left - 1):
-                    self.scheduler.extend(plan, span, guess.tokens[:length])
-                    self.counters.drafted_tokens += len(span.draft)
 
     def _sample(self, ready: list[tuple[Span[Sequence], Answer]], hidden: Tensor) -> list[Sample]:
         draws = [
@@ -158,9 +147,6 @@ class Core:
             answer.computed += 1
             self.counters.accepted_tokens += 1
         self.counters.decode_tokens += len(produced)
-        if self._controller and answer.guess:
-            self._controller.observe_tokens(answer.guess, answer.greedy, produced)
-            answer.guess = None
 
     def _read(self, readers: list[Reader], hidden: Tensor) -> list[float]:
         """The logprob of each reader's choices, joined."""
@@ -208,4 +194,7 @@ class Core:
         del self._jobs[job.id]
         for sequence in job.sequences if job.unfinished else ():
             self.scheduler.remove(sequence)
+        for sequence in job.sequences:
+            if self._speculator and isinstance(sequence, Answer):
+                self._speculator.retire(sequence)
         return [job.report(aborted)]

@@ -92,14 +92,14 @@ class _Workspace:
         for number, layer in enumerate(layers):
             first_half = [
                 Op(kind=Kind.NORM, input=residual, output=normed, **layer.first_norm),
-                layer.projection.stage(normed, projected),
+                *layer.projection.stages(normed, projected),
                 *attention.ops(number, projected, queries, attended, layer.scale, **layer.head_norms),
             ]
             second_half = [
-                layer.output.stage(attended, residual, add=True),
+                *layer.output.stages(attended, residual, add=True),
                 Op(kind=Kind.NORM, input=residual, output=normed, **layer.second_norm),
-                layer.gate_and_up.stage(normed, gated),
-                layer.down.stage(gated, residual, add=True),
+                *layer.gate_and_up.stages(normed, gated),
+                *layer.down.stages(gated, residual, add=True),
             ]
             stages += first_half + second_half
         # Past the last layer's keys and values, only rows that need logits matter.

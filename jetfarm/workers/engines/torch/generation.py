@@ -12,7 +12,6 @@ from jetfarm.workers.engines.prompts import Prompt
 from jetfarm.workers.engines.torch.job import Job
 from jetfarm.workers.engines.torch.sampling import Settings, mix
 from jetfarm.workers.engines.torch.scheduler import Sequence
-from jetfarm.workers.engines.torch.speculation import Guess
 
 
 class GenerationJob(Job):
@@ -54,7 +53,6 @@ class Answer(Sequence):
         self.writer = writer
         self.noise_key = mix(job.noise_key, index)
         self.greedy = job.settings.body.temperature == 0
-        self.guess: Guess | None = None
 
     @property
     def tokens_left(self) -> int:

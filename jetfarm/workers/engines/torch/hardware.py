@@ -22,6 +22,11 @@ class Hardware:
     threads: int
     kernels: native.Kernels | None  # None runs the torch reference
     native_products: bool  # whether linear layers use the kernels too, and not torch's library
+    quantize: str | None = None  # of the linear layers: int8 or int4
+
+    def weight_bytes(self, parameters: int) -> int:
+        """About what a model takes once it is packed."""
+        return parameters * self.dtype.itemsize
 
     @property
     def cache_dtype(self) -> torch.dtype:

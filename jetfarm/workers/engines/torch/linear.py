@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from jetfarm.workers.engines.torch.hardware import Hardware
 from jetfarm.workers.engines.torch.memory import Arena, discard
-from jetfarm.workers.engines.torch.native import Kernels, Kind, Op, Step
+from jetfarm.workers.engines.torch.native import Kernels, Kind, Op, OpList, Step
 
 Stage = Op | Callable[[int], None]  # native work, or torch's on that many rows
 _PACKED_ROWS = 4096  # of a weight at a time, which bounds the temporaries
@@ -21,7 +22,7 @@ class PackedLinear(nn.Module, ABC):
     outputs: int
 
     @abstractmethod
-    def stage(self, source: Tensor, target: Tensor, add: bool = False) -> Stage:
+    def stages(self, source: Tensor, target: Tensor, add: bool = False) -> Sequence[Stage]:
         """Work that projects rows of `source` into `target`, which is float32 unless the layer is gated."""
 
     @abstractmethod
@@ -50,13 +51,13 @@ class NativeLinear(PackedLinear):
             padded = functional.pad(bias.float().view(halves, -1), (0, -self.outputs % columns))
             self._bias = padded.view(halves, panels, columns).transpose(0, 1).contiguous()
 
-    def stage(self, source: Tensor, target: Tensor, add: bool = False) -> Op:
+    def stages(self, source: Tensor, target: Tensor, add: bool = False) -> list[Op]:
         kind = Kind.LINEAR_GATED if self._gated else Kind.LINEAR_ADD if add else Kind.LINEAR
         sizes = {"inputs": self.inputs, "outputs": self.outputs}
-        return Op(kind=kind, input=source, output=target, weight=self._packed, bias=self._bias, **sizes)
+        return [Op(kind=kind, input=source, output=target, weight=self._packed, bias=self._bias, **sizes)]
 
     def project(self, rows: Tensor, target: Tensor) -> None:
-        self._kernels.run(self.stage(rows.to(self._kernels.dtype).contiguous(), target), Step(rows=len(rows)))
+        self._kernels.run(OpList(self.stages(rows.to(self._kernels.dtype).contiguous(), target)), Step(rows=len(rows)))
 
     def forward(self, states: Tensor) -> Tensor:
         output = torch.empty(*states.shape[:-1], self.outputs, dtype=states.dtype if self._gated else torch.float32)
@@ -93,12 +94,12 @@ class LibraryLinear(PackedLinear):
         ]
         self._biases = [None] * (1 + gated) if bias is None else bias.chunk(1 + gated)
 
-    def stage(self, source: Tensor, target: Tensor, add: bool = False) -> Stage:
+    def stages(self, source: Tensor, target: Tensor, add: bool = False) -> list[Stage]:
         def work(rows: int) -> None:
             output = self._product(source[: self._padded(rows)])[:rows]
             (target[:rows].add_ if add else target[:rows].copy_)(output)
 
-        return work
+        return [work]
 
     def project(self, rows: Tensor, target: Tensor) -> None:
         target.copy_(self.forward(rows.to(self._dtype)))
@@ -134,8 +135,8 @@ def _has_onednn(dtype: torch.dtype) -> bool:
 class Packer:
     """Turns transformers' layers into packed ones, and frees the originals. With no kernels, it uses torch's."""
 
-    def __init__(self, kernels: Kernels | None) -> None:
-        self._kernels = kernels
+    def __init__(self, hardware: Hardware) -> None:
+        self._kernels = hardware.kernels if hardware.native_products else None
         self._arena = Arena()
 
     def pack(self, layers: Sequence[nn.Module], gated: bool = False, shared: bool = False) -> PackedLinear:
@@ -159,6 +160,11 @@ class Packer:
         if len(parts) > 1 and (isinstance(packed, NativeLinear) or packed.packed):
             discard(weight)  # malloc would keep the joined copy's memory
         return packed
+
+    def pack_head(self, head: nn.Module, tied: bool) -> tuple[PackedLinear, nn.Module | None]:
+        """The head, and where it has taken over tied weights, the plain embedding that reads them."""
+        packed = self.pack([head], shared=tied and not self.is_native(head.get_parameter("weight")))
+        return packed, TiedEmbedding(packed) if tied and isinstance(packed, NativeLinear) else None
 
     def is_native(self, weight: Tensor) -> bool:
         return self._kernels is not None and weight.shape[1] * weight.itemsize % 4 == 0

@@ -58,7 +58,7 @@ class Op(_Arguments):
     _fields_ = (
         *_fields(c_int64, "kind inputs outputs window"),
         *_fields(c_void_p, "input output weight bias q_norm k_norm cache"),
-        *_fields(c_float, "epsilon scale"),
+        *_fields(c_float, "epsilon scale cap"),
     )
 
 

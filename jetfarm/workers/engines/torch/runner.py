@@ -13,7 +13,7 @@ from jetfarm.workers.engines.torch.attention import Attention, NativeAttention, 
 from jetfarm.workers.engines.torch.batch import Batch
 from jetfarm.workers.engines.torch.fused import FusedLayers, can_fuse
 from jetfarm.workers.engines.torch.hardware import Hardware
-from jetfarm.workers.engines.torch.linear import NativeLinear, PackedLinear, Packer, TiedEmbedding
+from jetfarm.workers.engines.torch.linear import PackedLinear, Packer
 from jetfarm.workers.engines.torch.memory import lazy_zeros
 
 _LOGIT_BYTES = 32 << 20
@@ -30,7 +30,7 @@ class Runner:
             else ReferenceAttention(shape, pages, hardware.dtype, hardware.device)
         )
         self._decoder = model.to(self._device).base_model
-        packer = Packer(kernels if hardware.native_products else None)
+        packer = Packer(hardware)
         self._head = _pack_head(model, packer)
         self._fused = False
         if isinstance(self.attention, NativeAttention) and kernels and kernels.dtype == hardware.dtype:
@@ -85,9 +85,9 @@ class Runner:
 def _pack_head(model: Any, packer: Packer) -> PackedLinear:
     head = model.get_output_embeddings()
     tied = head.weight.data_ptr() == model.get_input_embeddings().weight.data_ptr()
-    packed = packer.pack([head], shared=tied and not packer.is_native(head.weight))
-    if tied and isinstance(packed, NativeLinear):
-        model.set_input_embeddings(TiedEmbedding(packed))
+    packed, embedding = packer.pack_head(head, tied)
+    if embedding:
+        model.set_input_embeddings(embedding)
     return packed
 
 

@@ -177,6 +177,8 @@ static __attribute__((noinline)) void TYPED(attend)(const Op *op, const Step *st
     WITH_CONSTANT_ROWS(tile->queries, TYPED(score_keys), &view, queries, scores);
     word *weights = (word *)(scores + TILE_ROWS * view.stride);
     float inverse_sums[TILE_ROWS];
+    for (int i = 0; op->cap && i < tile->queries; i++)
+        cap_scores(scores + i * view.stride, view.pages * PAGE_TOKENS, op->cap / op->scale);
     for (int i = 0; i < tile->queries; i++)
         inverse_sums[i] = TYPED(soften)(scores + i * view.stride, (STORED *)(weights + i * view.stride),
                                         view.pages * PAGE_TOKENS, firsts[i] - skipped, lasts[i] - skipped,

@@ -75,6 +75,16 @@ INLINE const word *page_values(const View *view, int64_t page) {
     return view->cache + view->table[page] * view->page_words + view->page_words / 2;
 }
 
+/* cap * tanh(score / cap). Near 0 the exponential form cancels, so a series serves there. */
+INLINE void cap_scores(float *scores, int64_t count, float cap) {
+    for (int64_t i = 0; i < count; i += LANES) {
+        vec x = load(scores + i) * (1 / cap), z = x * x;
+        vec series = x * (1.0f + z * (-1.0f / 3 + z * (2.0f / 15 + z * (-17.0f / 315 + z * (62.0f / 2835)))));
+        vec grown = exp2_of(choose(x > 20.0f, splat(20), x) * (2 * LOG2_E), 0);
+        store(scores + i, cap * choose(z < 0.09f, series, 1.0f - 2.0f / (grown + 1.0f)));
+    }
+}
+
 INLINE float inverse_rms(const float *x, int64_t count, float epsilon) {
     vec squares = {0};
     for (int64_t i = 0; i < count; i += LANES) {

@@ -32,7 +32,7 @@ typedef struct {
     const void *weight;
     const float *bias, *q_norm, *k_norm;
     void *cache; /* one layer's: [kv head][page][keys, values] */
-    float epsilon, scale;
+    float epsilon, scale, cap;
 } Op;
 
 /* Up to TILE_ROWS queries of one sequence that read the same KV head. Query q belongs to row q / group. */

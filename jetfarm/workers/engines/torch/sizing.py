@@ -1,0 +1,48 @@
+"""How large the KV cache and a step are on this machine."""
+
+import torch
+
+from jetfarm.workers.engines.interface import EngineOptions, Misconfigured
+from jetfarm.workers.engines.torch import memory
+from jetfarm.workers.engines.torch.checkpoint import Checkpoint
+from jetfarm.workers.engines.torch.hardware import Hardware
+from jetfarm.workers.engines.torch.pages import pages_for
+
+_GIB = 1 << 30
+_WORKING_BYTES = _GIB // 2  # activations, logits and the tokenizer
+_CPU_CACHE_BYTES = 4 * _GIB
+
+
+def cache_pages(options: EngineOptions, checkpoint: Checkpoint, hardware: Hardware, parameters: int) -> int:
+    """The size of the KV cache. Refuses a model or a cache that does not fit, before anything is loaded."""
+    page_bytes = checkpoint.shape.page_bytes(hardware.cache_dtype)
+    available, weight_bytes = memory.available_bytes(hardware.device), hardware.weight_bytes(parameters)
+    room = available - weight_bytes - _WORKING_BYTES
+    if room < 8 * page_bytes:
+        advice = "Use a smaller model" + (", or --dtype bfloat16." if hardware.dtype == torch.float32 else ".")
+        raise Misconfigured(
+            f"{options.model} needs {(weight_bytes + _WORKING_BYTES) / _GIB:,.1f} GiB of memory, "
+            f"and {available / _GIB:,.1f} GiB is free on the {hardware.device}. {advice}"
+        )
+    if hardware.device.type != "cpu" and weight_bytes > (host := memory.available_bytes(torch.device("cpu"))):
+        raise Misconfigured(
+            f"{options.model} passes through {weight_bytes / _GIB:,.1f} GiB of main memory on its way to the GPU, "
+            f"and {host / _GIB:,.1f} GiB is free. Use a smaller model."
+        )
+    if options.kv_cache_bytes is None:
+        share = min(room // 2, _CPU_CACHE_BYTES) if hardware.device.type == "cpu" else room * 8 // 10
+        fullest: int = options.slots * pages_for(checkpoint.config.max_position_embeddings) + 1
+        return min(share // page_bytes, max(fullest, 4096))
+    if not 2 * page_bytes <= options.kv_cache_bytes <= room:
+        raise Misconfigured(
+            f"A KV cache of {options.kv_cache_bytes:,} bytes does not suit {options.model} on this machine. "
+            f"Give between {2 * page_bytes:,} and {room:,} bytes."
+        )
+    return options.kv_cache_bytes // page_bytes
+
+
+def step_tokens(hardware: Hardware, parameters: int) -> int:
+    """Enough prefill in a step to hide the reading of the weights, and no more, since streams wait for it."""
+    if hardware.device.type == "cuda":
+        return 2048
+    return min(768, max(96, 60_000_000_000 * hardware.threads // parameters))
