@@ -34,8 +34,8 @@ class EngineFlags:
     speculation: Annotated[
         Literal["auto", "off"] | None, _option("auto drafts tokens while that pays.", default="auto")
     ] = None
-    draft_model: Annotated[str | None, _option("vllm: a small model that drafts tokens.", "M")] = None
-    quantize: Annotated[str | None, _option("vllm: a method such as fp8, awq or gptq.", "METHOD")] = None
+    draft_model: Annotated[str | None, _option("A small model with the same vocabulary, to draft tokens.", "M")] = None
+    quantize: Annotated[str | None, _option("int8 or int4. vllm: a method such as fp8, awq or gptq.", "METHOD")] = None
     engine_arg: Annotated[
         list[str] | None, _option("vllm: any of its own arguments. VALUE is JSON or text. Repeatable.", "KEY=VALUE")
     ] = None

@@ -5,14 +5,13 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from jetfarm.cli.engine_flags import EngineFlags, flag
+from jetfarm.cli.engine_flags import EngineFlags
 from jetfarm.config import MIB, Config, ModelSettings, ProviderSettings, WrongSetting
 from jetfarm.errors import BadInput
 from jetfarm.protocol.fleet import Origin
 from jetfarm.workers.engines.interface import Engine, EngineOptions
 
-# The config's key for each, and its flag.
-_BEYOND_TORCH = {"quantize": "quantize", "draft_model": "draft_model", "engine_args": "engine_arg"}
+_TORCH_QUANTIZATIONS = ("int8", "int4")
 # Flags that override one of the config's `engine_args`.
 _SAME_ARGUMENT = {"dtype": "dtype", "quantize": "quantization"}
 
@@ -92,12 +91,20 @@ def local(config: Config, model: str, flags: EngineFlags) -> Local:
         engine_args={key.lstrip("-").replace("-", "_"): value for key, value in arguments},
     )
     if settings.engine != "vllm":
-        for key, name in _BEYOND_TORCH.items():
-            if flags.given(name):
-                raise BadInput(f"The torch engine cannot honour {flag(name)}. Leave it out, or pass --engine vllm.")
-            if getattr(settings, key):
-                raise WrongSetting(("models", model, key), "is beyond the torch engine. Remove it, or use vllm")
+        _check_for_torch(model, settings, flags)
     return Local(model, settings, replace(flags, engine=settings.engine or "torch"))
+
+
+def _check_for_torch(model: str, settings: ModelSettings, flags: EngineFlags) -> None:
+    if flags.engine_arg:
+        raise BadInput("The torch engine cannot honour --engine-arg. Leave it out, or pass --engine vllm.")
+    if settings.engine_args:
+        raise WrongSetting(("models", model, "engine_args"), "is beyond the torch engine. Remove it, or use vllm")
+    if settings.quantize not in (None, *_TORCH_QUANTIZATIONS):
+        choices = " or ".join(_TORCH_QUANTIZATIONS)
+        if flags.quantize:
+            raise BadInput(f"The torch engine has no --quantize {flags.quantize}. Pass {choices}, or --engine vllm.")
+        raise WrongSetting(("models", model, "quantize"), f"must be {choices} on the torch engine. Or use vllm")
 
 
 def upstreams(config: Config, model: str, flags: EngineFlags) -> list[Upstream]:

@@ -126,7 +126,7 @@ def test_an_unreachable_broker_gets_one_line(cli, command):
         (["up", "--workers=0", "--config=bad.toml"], "bad.toml, line 2: dispatcher.batch_token"),
         (["submit", "--model=m", "x", "--run=a\tb"], "control character"),
         (["up"], "--model"),
-        (["up", "--model=m", "--quantize=fp8"], "--quantize"),
+        (["up", "--model=m", "--quantize=fp8"], "int8 or int4"),
         (["up", "--config=torch.toml"], "torch.toml, line 2: models.m.quantize"),
         (["worker", "--model=m", "--config=torch.toml"], "torch.toml, line 2: models.m.quantize"),
         (["worker", "--model=m", "--engine=upstream"], "--upstream-url"),

@@ -123,6 +123,14 @@ def test_flags_override_the_config_and_arguments_are_json_or_text():
     assert recipe.origin == Origin("", False, Price(10**9, 10**9, 0))
 
 
+def test_the_torch_engine_gets_the_quantisation_and_the_draft_model(monkeypatch):
+    monkeypatch.setattr("jetfarm.workers.engines.torch.engine.TorchEngine", lambda options: options)
+    config = Config(models={"m": ModelSettings(quantize="int8", draft_model="small")})
+    for flags, expected in (({}, ("int8", "small")), ({"quantize": "int4", "draft_model": "d"}, ("int4", "d"))):
+        options = recipes.recipe(config, "m", EngineFlags(**flags)).load(config, None)
+        assert (options.quantize, options.draft_model) == expected
+
+
 def test_a_models_only_provider_is_implied():
     assert recipes.recipe(CONFIG, "hosted", EngineFlags()).origin == Origin("far", True, Price(0, 0, 2 * 10**9))
     assert recipes.recipe(CONFIG, "both", EngineFlags(provider="own")).origin == Origin("own", False)
@@ -131,8 +139,7 @@ def test_a_models_only_provider_is_implied():
 @pytest.mark.parametrize(
     ("model", "flags", "words"),
     [
-        ("m", {"quantize": "fp8"}, "torch engine cannot honour --quantize"),
-        ("m", {"draft_model": "d"}, "torch engine cannot honour --draft-model"),
+        ("m", {"quantize": "fp8"}, "no --quantize fp8. Pass int8 or int4"),
         ("m", {"engine_arg": ["a=1"]}, "torch engine cannot honour --engine-arg"),
         ("both", {"engine": "torch"}, "models.both.engine_args is beyond the torch engine"),
         ("m", {"engine": "vllm", "engine_arg": ["eager"]}, "KEY=VALUE"),
