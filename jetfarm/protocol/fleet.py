@@ -93,6 +93,8 @@ class Lease(msgspec.Struct, frozen=True, kw_only=True):
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     preemptions: int = 0
+    busy_s: float = 0.0
+    kernel_s: dict[str, float] = {}  # the part of `busy_s` spent in native kernels, by kind of work
 
 
 class Receipt(msgspec.Struct, frozen=True):

@@ -145,6 +145,8 @@ class Worker:
             drafted_tokens=capacity.drafted_tokens,
             accepted_tokens=capacity.accepted_tokens,
             preemptions=capacity.preemptions,
+            busy_s=capacity.busy_s,
+            kernel_s=capacity.kernel_s,
         )
 
     def _taking(self, capacity: Capacity) -> bool:

@@ -78,6 +78,7 @@ class Capacity:
     kv_used_tokens: int = 0  # held by unfinished requests; cached prefixes that can be evicted do not count
     steps: int = 0  # the worker takes a busy engine whose count stands still for hung
     busy_s: float = 0.0
+    kernel_s: dict[str, float] = field(default_factory=dict)  # of `busy_s`: in native kernels, by kind of work
     prefill_tokens: int = 0  # computed, so cache hits are left out
     decode_tokens: int = 0
     drafted_tokens: int = 0
