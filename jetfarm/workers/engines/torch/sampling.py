@@ -4,23 +4,44 @@ A token is the argmax of `logit + temperature * noise`, where the noise is Gumbe
 choice, the position and the token. That samples the softmax exactly, and no batch or draft can change the outcome.
 """
 
+import struct
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from jetfarm.protocol.bodies import Generation
 from jetfarm.workers.engines.choices import LOGPROB_FLOOR, Logprobs
+from jetfarm.workers.engines.torch import picking
 from jetfarm.workers.engines.torch.alarm import Alarm
 from jetfarm.workers.engines.torch.native import Kernels, Kind, Op, Step
 from jetfarm.workers.engines.torch.pages import Tokens
+from jetfarm.workers.engines.torch.picking import send
 
-_32_BITS, _64_BITS = 2**32 - 1, 2**64 - 1
+_64_BITS = 2**64 - 1
+Key = TypeVar("Key", int, NDArray[np.uint64])
+
+# What the sampler needs of every row, so that only one with penalties, a bias or logprobs is looked at in Python.
+_KNOBS = np.dtype(
+    [
+        ("noise_key", np.uint64),
+        ("temperature", np.float32),
+        ("filter", np.float32, 3),  # top_k, top_p, min_p
+        ("prompt_tokens", np.int32),
+        ("min_tokens", np.int32),
+        ("penalised", np.bool_),
+        ("biased", np.bool_),
+        ("reported", np.bool_),
+    ]
+)
+_PACKED_KNOBS = struct.Struct("=Qf3fii???")
 
 
-def mix(key: int, number: int) -> int:
+def mix(key: Key, number: Key) -> Key:
     """A new 64-bit noise key from an old one and a number (SplitMix64's output function)."""
     key = (key + (number + 1) * 0x9E3779B97F4A7C15) & _64_BITS
     key = ((key ^ key >> 30) * 0xBF58476D1CE4E5B9) & _64_BITS
@@ -29,7 +50,7 @@ def mix(key: int, number: int) -> int:
 
 
 class Settings:
-    """A job's sampling parameters."""
+    """A job's sampling parameters. The end tokens are the model's, and so the same for every job."""
 
     def __init__(self, body: Generation, prompt_tokens: int, end_tokens: Collection[int]) -> None:
         self.body = body
@@ -38,8 +59,12 @@ class Settings:
         self.alternatives = body.alternatives
         self.bias = {int(token): bias for token, bias in (body.logit_bias or {}).items()}
         self.penalised = bool(body.presence_penalty or body.frequency_penalty or body.repetition_penalty != 1)
-        self.filtered = body.temperature > 0 and (body.top_k > 0 or body.top_p < 1 or body.min_p > 0)
-        self.adjusted = bool(self.penalised or self.filtered or self.bias or body.min_tokens)
+
+    def knobs(self, noise_key: int) -> bytes:
+        body = self.body
+        filters = max(0, body.top_k), body.top_p, body.min_p
+        flags = self.penalised, bool(self.bias), self.alternatives is not None
+        return _PACKED_KNOBS.pack(noise_key, body.temperature, *filters, self.prompt_tokens, body.min_tokens, *flags)
 
 
 @dataclass(slots=True)
@@ -56,6 +81,43 @@ class Draw:
         return len(self.tokens) + len(self.draft) - self.settings.prompt_tokens
 
 
+class Draws(Sequence[Draw]):
+    """Draws with their knobs as columns."""
+
+    def __init__(self, draws: Sequence[Draw], knobs: NDArray[np.void], positions: NDArray[np.int32]) -> None:
+        """`positions` are those of the tokens to be drawn."""
+        self._draws = draws
+        self._positions = positions
+        self.knobs = knobs
+        self.generated = positions - knobs["prompt_tokens"]
+
+    @classmethod
+    def packed(cls, draws: Sequence[Draw], knobs: bytes, positions: NDArray[np.int32]) -> Self:
+        return cls(draws, np.frombuffer(knobs, _KNOBS), positions)
+
+    @classmethod
+    def of(cls, draws: Sequence[Draw]) -> Self:
+        if isinstance(draws, cls):
+            return draws
+        knobs = b"".join(draw.settings.knobs(draw.noise_key) for draw in draws)
+        return cls.packed(draws, knobs, np.array([len(draw.tokens) + len(draw.draft) for draw in draws], np.int32))
+
+    def __len__(self) -> int:
+        return len(self._draws)
+
+    @overload
+    def __getitem__(self, rows: int) -> Draw: ...
+    @overload
+    def __getitem__(self, rows: slice) -> "Draws": ...
+    def __getitem__(self, rows: int | slice) -> "Draw | Draws":
+        if isinstance(rows, slice):
+            return Draws(self._draws[rows], self.knobs[rows], self._positions[rows])
+        return self._draws[rows]
+
+    def flagged(self, flag: str) -> dict[int, Draw]:
+        return {row: self._draws[row] for row in self.knobs[flag].nonzero()[0].tolist()}
+
+
 class Sampler:
     def __init__(self, kernels: Kernels | None, alarm: Alarm | None = None) -> None:
         self._kernels = kernels
@@ -63,30 +125,39 @@ class Sampler:
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[list[int], list[Logprobs | None]]:
         """A token for each row, or -1 where the logits are not numbers. Overwrites the logits."""
-        reported = [row for row, draw in enumerate(draws) if draw.settings.alternatives is not None]
-        raw = logits[reported] if reported else logits
-        temperatures, keys = [0.0] * len(draws), [0] * len(draws)
-        for row, draw in enumerate(draws):
-            if draw.settings.adjusted:
-                self._alarm.check()
-                _adjust(logits[row], draw)
-            if draw.settings.body.temperature:
-                temperatures[row], keys[row] = draw.settings.body.temperature, mix(draw.noise_key, draw.generated)
-        tokens = self._pick(logits, temperatures, keys)
+        draws = Draws.of(draws)
         logprobs: list[Logprobs | None] = [None] * len(draws)
-        if reported:
-            chosen = self.logprobs(raw, range(len(raw)), [max(0, tokens[row]) for row in reported])
-            counts = [draws[row].settings.alternatives or 0 for row in reported]
-            top = raw.topk(min(max(counts), raw.shape[1]))
-            values = (top.values - self._log_totals(raw)[:, None]).clamp(LOGPROB_FLOOR, 0).tolist()
-            for index, (row, likeliest) in enumerate(zip(reported, top.indices.tolist(), strict=True)):
-                pairs = list(zip(likeliest, values[index], strict=True))
-                logprobs[row] = Logprobs(chosen[index], pairs[: counts[index]])
-        return tokens, logprobs
+        reported = {row: draw.settings.alternatives or 0 for row, draw in draws.flagged("reported").items()}
+        if not reported:
+            return self.choose(logits, draws).tolist(), logprobs
+        rows = send(np.array(list(reported)), logits.device)
+        raw = logits.index_select(0, rows)
+        tokens = self.choose(logits, draws)
+        likeliest = raw.topk(min(max(reported.values()), raw.shape[1])).indices
+        columns = torch.cat((tokens[rows, None].clamp(min=0), likeliest), 1)
+        values = (raw.gather(1, columns) - self._log_totals(raw)[:, None]).clamp(LOGPROB_FLOOR, 0).tolist()
+        for (row, count), others, (chosen, *top) in zip(reported.items(), likeliest.tolist(), values, strict=True):
+            logprobs[row] = Logprobs(chosen, list(zip(others[:count], top, strict=False)))
+        return tokens.tolist(), logprobs
+
+    def choose(self, logits: Tensor, draws: Draws) -> Tensor:
+        """The tokens of `sample`, left on the device, which it does not wait for."""
+        self._adjust(logits, draws)
+        knobs = draws.knobs
+        temperatures, filters = knobs["temperature"].copy(), knobs["filter"].copy()
+        keys = knobs["noise_key"].copy()
+        if np.count_nonzero(temperatures):
+            keys = mix(keys, draws.generated.astype(np.uint64))
+        if not self._kernels:
+            return picking.pick(logits, temperatures, filters, keys)
+        tokens = torch.empty(len(draws), dtype=torch.int32)
+        op = Op(kind=Kind.PICK, input=logits, inputs=logits.shape[1], output=tokens, bias=filters)
+        self._kernels.run(op, Step(rows=len(draws), temperatures=temperatures, noise_keys=keys))
+        return tokens
 
     def logprobs(self, logits: Tensor, rows: Sequence[int], tokens: Sequence[int]) -> list[float]:
         """The logprob of each token in its row; NaN where the logits are not numbers."""
-        at = torch.tensor([list(rows), list(tokens)], device=logits.device)
+        at = send(np.array([rows, tokens], np.int64), logits.device)
         return (logits[at[0], at[1]] - self._log_totals(logits)[at[0]]).clamp(LOGPROB_FLOOR, 0).tolist()
 
     def _log_totals(self, logits: Tensor) -> Tensor:
@@ -98,64 +169,49 @@ class Sampler:
         self._kernels.run(op, Step(rows=len(logits)))
         return totals
 
-    def _pick(self, logits: Tensor, temperatures: list[float], keys: list[int]) -> list[int]:
-        if self._kernels:
-            tokens = torch.empty(len(logits), dtype=torch.int32)
-            noise = {"temperatures": np.array(temperatures, np.float32), "noise_keys": np.array(keys, np.uint64)}
-            op = Op(kind=Kind.PICK, input=logits, inputs=logits.shape[1], output=tokens)
-            self._kernels.run(op, Step(rows=len(logits), **noise))
-            return tokens.tolist()
-        noisy = [row for row, temperature in enumerate(temperatures) if temperature]
-        for start in range(0, len(noisy), 16):
-            rows = noisy[start : start + 16]
-            scales = logits.new_tensor([temperatures[row] for row in rows])[:, None]
-            logits[rows] += scales * _gumbel([keys[row] for row in rows], logits.shape[1], logits.device)
-        best, tokens = logits.max(-1)
-        return tokens.masked_fill(~best.isfinite(), -1).tolist()
+    def _adjust(self, logits: Tensor, draws: Draws) -> None:
+        """Penalties, bias, then `min_tokens`, each for all rows at once. A NaN survives, so that the job fails."""
+        size = logits.shape[1]
+        if penalised := draws.flagged("penalised"):
+            _penalise_repeats(logits, penalised)
+            self._alarm.check()
+            _penalise_answers(logits, penalised)
+        if biased := draws.flagged("biased"):
+            places = [row * size + token for row, draw in biased.items() for token in draw.settings.bias]
+            _add(logits, places, [bias for draw in biased.values() for bias in draw.settings.bias.values()])
+        if len(short := (draws.generated < draws.knobs["min_tokens"]).nonzero()[0]):
+            ends = np.array(list(draws[0].settings.end_tokens), np.int64)
+            _add(logits, (short[:, None] * size + ends).ravel(), -np.inf)
 
 
-def _gumbel(keys: list[int], size: int, device: torch.device) -> Tensor:
-    """[key, token]. csrc/sampling.h holds the same noise."""
-    low, high = torch.tensor([(key & _32_BITS, key >> 32) for key in keys], device=device).T[:, :, None]
-    bits = _scramble(_scramble((torch.arange(size, device=device) + low) & _32_BITS) ^ high)
-    uniform = ((bits >> 1).float() + 0.5) * (0.99999988 / 2**31)
-    return -(-(-uniform).log1p()).log()
+def _penalise_repeats(logits: Tensor, draws: dict[int, Draw]) -> None:
+    if draws := {row: draw for row, draw in draws.items() if draw.settings.body.repetition_penalty != 1}:
+        places, owners = _history(draws, logits.shape[1], prompts=True)
+        penalties = np.array([draw.settings.body.repetition_penalty for draw in draws.values()], np.float32)
+        flat, at, factors = logits.view(-1), send(places, logits.device), send(penalties[owners], logits.device)
+        seen = flat[at]
+        flat[at] = torch.where(seen > 0, seen / factors, seen * factors)
 
 
-def _scramble(bits: Tensor) -> Tensor:
-    bits = ((bits ^ bits >> 16) * 0x85EBCA6B) & _32_BITS
-    bits = ((bits ^ bits >> 13) * 0xC2B2AE35) & _32_BITS
-    return bits ^ bits >> 16
+def _penalise_answers(logits: Tensor, draws: dict[int, Draw]) -> None:
+    places, counts = np.unique(_history(draws, logits.shape[1], prompts=False)[0], return_counts=True)
+    penalties = np.zeros((2, len(logits)), np.float32)
+    penalties[0, list(draws)] = [draw.settings.body.presence_penalty for draw in draws.values()]
+    penalties[1, list(draws)] = [draw.settings.body.frequency_penalty for draw in draws.values()]
+    presence, frequency = penalties[:, places // logits.shape[1]]
+    _add(logits, places, -(presence + frequency * counts.astype(np.float32)))
 
 
-def _adjust(logits: Tensor, draw: Draw) -> None:
-    """Penalties, bias, `min_tokens`, then the filters. A NaN survives them all, so that the job fails."""
-    settings, body = draw.settings, draw.settings.body
-    if settings.penalised:
-        history = torch.from_numpy(np.concatenate((draw.tokens, np.array(draw.draft, np.int64)))).to(logits.device)
-        if body.repetition_penalty != 1:
-            seen = logits[history]
-            logits[history] = torch.where(seen > 0, seen / body.repetition_penalty, seen * body.repetition_penalty)
-        tokens, counts = torch.unique(history[settings.prompt_tokens :], return_counts=True)
-        logits[tokens] -= body.presence_penalty + body.frequency_penalty * counts
-    if settings.bias:
-        logits[list(settings.bias)] += logits.new_tensor(list(settings.bias.values()))
-    if draw.generated < body.min_tokens:
-        logits[list(settings.end_tokens)] -= torch.inf
-    if settings.filtered:
-        logits.masked_fill_(logits < _lowest_kept(logits, body), -torch.inf)
+def _history(draws: dict[int, Draw], size: int, prompts: bool) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Where the tokens before each draw lie in the flattened logits, and which of the draws each belongs to."""
+    parts = [draw.tokens[0 if prompts else draw.settings.prompt_tokens :] for draw in draws.values()]
+    for part, draw in zip(parts, draws.values(), strict=True):
+        part.extend(draw.draft)
+    owners = np.arange(len(parts)).repeat(list(map(len, parts)))
+    return np.array(list(draws))[owners] * size + np.frombuffer(b"".join(parts), np.int32), owners
 
 
-def _lowest_kept(logits: Tensor, body: Generation) -> Tensor:
-    """top_k, then top_p among what is left, then min_p. Each keeps the likeliest tokens, so one bound says it all."""
-    top = logits.max()
-    lowest = top + body.temperature * logits.new_tensor(body.min_p).log()
-    if body.top_k > 0 or body.top_p < 1:
-        # On a CPU, numpy sorts a vocabulary faster than torch finds its top few.
-        rising = torch.from_numpy(np.sort(logits.numpy())) if logits.is_cpu else logits.sort().values
-        if body.top_k > 0:
-            rising = rising[-body.top_k :]
-        mass = ((rising - top) / max(body.temperature, 1e-30)).exp().cumsum(0)
-        dropped = (mass[:-1] <= (1 - body.top_p) * mass[-1]).sum() if body.top_p < 1 else 0
-        lowest = lowest.maximum(rising[dropped])
-    return lowest
+def _add(logits: Tensor, places: Any, amounts: Any) -> None:
+    """No place may come twice."""
+    at = send(np.asarray(places, np.int64), logits.device)
+    logits.view(-1)[at] += send(np.asarray(amounts, np.float32), logits.device)
