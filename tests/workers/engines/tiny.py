@@ -1,5 +1,6 @@
 """Tiny models with random weights and a real byte-level tokenizer, saved the way the hub's are."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,6 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt2")
 CONTEXT_TOKENS = 512
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>\n{% endfor %}"
@@ -54,7 +54,15 @@ def save_tiny_model(folder: Path | str, family: str = "llama", **settings: Any) 
     }
     if family != "gpt2":
         shape |= {"intermediate_size": 104, "num_key_value_heads": 2, "head_dim": 16}
-    config = transformers.AutoConfig.for_model(family, **(shape | settings))
+    if family == "phi3":  # whose config assumes both
+        shape |= {"head_dim": 12, "pad_token_id": None}
+    settings = copy.deepcopy(shape | settings)  # a config writes into its tables
+    if family == "gemma3":
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        tied = settings.pop("tie_word_embeddings", True)
+        settings = {"text_config": settings, "vision_config": vision, "tie_word_embeddings": tied}
+        settings |= {"mm_tokens_per_image": 4, "initializer_range": shape["initializer_range"]}
+    config = transformers.AutoConfig.for_model(family, **settings)
     transformers.logging.disable_progress_bar()
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)

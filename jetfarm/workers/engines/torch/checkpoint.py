@@ -11,21 +11,18 @@ import transformers
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 
 from jetfarm.workers.engines.interface import EngineFailed, Misconfigured
-from jetfarm.workers.engines.torch.attention import Shape, plugged_attention
-from jetfarm.workers.engines.torch.native import MAX_HEAD_DIM
+from jetfarm.workers.engines.torch import families
+from jetfarm.workers.engines.torch.attention import plugged_attention
 
 log = logging.getLogger(__name__)
 
-# Each of these has a parity test. Dynamic RoPE types depend on the batch's longest sequence, so cannot have one.
-FAMILIES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "gpt2": "GPT2LMHeadModel",
+# Where a Gemma 3 that also reads images keeps its text model, as published and as transformers holds it.
+_TEXT_MODEL_KEYS = {
+    r"^language_model\.model\.": "model.",
+    r"^language_model\.lm_head\.": "lm_head.",
+    r"^model\.language_model\.": "model.",
 }
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-
+_IMAGE_PARTS = ("vision_tower.", "multi_modal_projector.")
 _NEEDED_FILES = (
     ("config.json",),
     ("tokenizer.json", "tokenizer.model", "vocab.json"),
@@ -47,10 +44,12 @@ class Checkpoint:
             )
         self._folder = name if self._is_folder else _cached_folder(name)
         settings, _ = self._read(transformers.PreTrainedConfig.get_config_dict)
-        self._check_family(settings)
-        self.config = self._read(transformers.AutoConfig.from_pretrained)
-        self._class = getattr(transformers, FAMILIES[self.config.model_type])
-        self.shape = self._shape()
+        families.check_settings(name, settings)
+        whole = self._read(transformers.AutoConfig.from_pretrained)
+        self.config = families.text_config(name, whole)
+        self._reads_images = self.config is not whole
+        self._class = getattr(transformers, families.FAMILIES[self.config.model_type])
+        self.shape = families.attention_shape(name, self.config)
 
     def count_parameters(self) -> int:
         with torch.device("meta"):
@@ -65,10 +64,13 @@ class Checkpoint:
         return tokenizer
 
     def load_model(self, dtype: torch.dtype) -> Any:
+        families.check_dtype(self.name, self.config, dtype)
         if self._folder:  # a download keeps its progress bar
             transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         model, report = self._read(
             self._class.from_pretrained,
+            config=self.config,
+            key_mapping=_TEXT_MODEL_KEYS if self._reads_images else None,
             dtype=dtype,
             attn_implementation="jetfarm",
             output_loading_info=True,
@@ -76,7 +78,9 @@ class Checkpoint:
         )
         if misfits := sorted(name for name, *_ in report["mismatched_keys"]):
             raise Misconfigured(f"{self.name}'s weight {misfits[0]} has another shape than its config.json says.")
-        if unused := sorted(report["unexpected_keys"]):
+        if unused := sorted(
+            key for key in report["unexpected_keys"] if not key.removeprefix("model.").startswith(_IMAGE_PARTS)
+        ):
             log.warning(
                 "%s has %d weights that its config.json does not use, such as %s.", self.name, len(unused), unused[0]
             )
@@ -108,46 +112,6 @@ class Checkpoint:
             )
             kind = Misconfigured if self._is_folder or _is_unknown(error) else EngineFailed  # the network may come back
             raise kind(f"Cannot load the model {self.name}: {cause}. {advice}.") from error
-
-    def _check_family(self, settings: dict[str, Any]) -> None:
-        family = settings.get("model_type")
-        if family is None:
-            raise Misconfigured(f"{self.name} has no config.json that names a model type. Give a transformers model.")
-        named = (settings.get("architectures") or [FAMILIES.get(family, family)])[0]
-        if family not in FAMILIES or named.lower() != FAMILIES[family].lower():
-            raise Misconfigured(
-                f"{self.name} is a {named} ({family}), which the torch engine does not run. "
-                f"Use one of: {', '.join(FAMILIES.values())}."
-            )
-        if settings.get("quantization_config"):
-            raise Misconfigured(
-                f"{self.name} has quantised weights, which the torch engine cannot read. Use the original."
-            )
-
-    def _shape(self) -> Shape:
-        config = self.config
-        rotation = getattr(config, "rope_parameters", None) or {}
-        rope = rotation.get("rope_type", "default")
-        if rope not in ROPE_TYPES:
-            raise Misconfigured(
-                f"{self.name} uses the RoPE type {rope!r}, which the torch engine does not run. "
-                f"Use a model with one of: {', '.join(ROPE_TYPES)}."
-            )
-        heads, layers = config.num_attention_heads, config.num_hidden_layers
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-        if head_dim > MAX_HEAD_DIM:
-            raise Misconfigured(f"{self.name} has heads of {head_dim} numbers. Use a model with up to {MAX_HEAD_DIM}.")
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        if heads % kv_heads:
-            raise Misconfigured(f"{self.name} has {heads} heads, which its {kv_heads} KV heads do not divide.")
-        if rotation and (head_dim % 2 or rotation.get("partial_rotary_factor", 1) != 1):
-            raise Misconfigured(f"{self.name} rotates only part of each head, which the torch engine does not run.")
-        windows = [0] * layers
-        if config.model_type == "mistral":
-            windows = [config.sliding_window or 0] * layers
-        elif config.model_type in ("qwen2", "qwen3"):
-            windows = [config.sliding_window if kind == "sliding_attention" else 0 for kind in config.layer_types]
-        return Shape(heads, kv_heads, head_dim, tuple(windows))
 
 
 def _is_unknown(error: BaseException | None) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,9 +12,12 @@ from transformers.pytorch_utils import Conv1D
 from jetfarm.workers.engines.torch.alarm import DEPTHS, Alarm
 from jetfarm.workers.engines.torch.attention import Attention, NativeAttention, ReferenceAttention, Shape
 from jetfarm.workers.engines.torch.batch import Batch
-from jetfarm.workers.engines.torch.fused import FusedLayers, can_fuse
+from jetfarm.workers.engines.torch.experts import Experts
+from jetfarm.workers.engines.torch.families import WITH_EXPERTS
+from jetfarm.workers.engines.torch.fused import FusedDecoder, can_fuse
 from jetfarm.workers.engines.torch.hardware import Hardware
-from jetfarm.workers.engines.torch.linear import PackedLinear, Packer
+from jetfarm.workers.engines.torch.head import Head
+from jetfarm.workers.engines.torch.linear import Packer
 from jetfarm.workers.engines.torch.memory import lazy_zeros
 
 _LOGIT_BYTES = 32 << 20
@@ -31,16 +35,17 @@ class Runner:
         )
         self._decoder = model.to(self._device).base_model
         packer = Packer(hardware)
-        self._head = _pack_head(model, packer)
-        self._fused = False
-        if isinstance(self.attention, NativeAttention) and kernels and kernels.dtype == hardware.dtype:
-            self._fused = can_fuse(model.config)
-            if self._fused:
-                layers = FusedLayers(self._decoder.layers, self.attention, kernels, packer, max_rows)
-                self._decoder.layers = nn.ModuleList([layers])
-        if self._device.type == "cpu":
-            _pack_linears(self._decoder, packer)
-        if not self._fused:
+        self._head = Head(model, packer)
+        if self._device.type == "cpu" and model.config.model_type in WITH_EXPERTS:
+            _pack_experts(self._decoder, packer, Packer(replace(hardware, quantize=None)), self.alarm)
+        self._fused = None
+        native = kernels and kernels.dtype == hardware.dtype and can_fuse(model.config)
+        if native and kernels and isinstance(self.attention, NativeAttention):
+            self._fused = FusedDecoder(self._decoder, self.attention, kernels, packer, max_rows)
+            self._decoder.layers = nn.ModuleList()  # lets the original weights go
+        else:
+            if self._device.type == "cpu":
+                _pack_linears(self._decoder, packer)
             self._add_safe_points()
         rows = min(max_rows, max(48, _LOGIT_BYTES // (4 * self._head.outputs)))
         self._logits = lazy_zeros((DEPTHS, rows, self._head.outputs), torch.float32, self._device)
@@ -51,6 +56,9 @@ class Runner:
         """Run the decoder, filling the KV cache. Returns the hidden states of the rows that need logits."""
         attention = self._attentions[self.alarm.depth]
         attention.begin(batch)
+        if self._fused:
+            assert isinstance(attention, NativeAttention)
+            return self._fused.forward(attention)
         hidden: Tensor = self._decoder(
             input_ids=self._tensor(batch.tokens)[None],
             position_ids=self._tensor(batch.positions)[None],
@@ -58,7 +66,7 @@ class Runner:
             return_dict=True,
             paged=attention,
         ).last_hidden_state[0]
-        return hidden if self._fused else hidden[self._tensor(batch.logit_rows)]
+        return hidden[self._tensor(batch.logit_rows)]
 
     def logits(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Float32 logits in pieces of bounded size, each with its rows. A piece is overwritten by the next."""
@@ -82,13 +90,10 @@ class Runner:
         return torch.from_numpy(numbers).to(self._device, torch.int64)
 
 
-def _pack_head(model: Any, packer: Packer) -> PackedLinear:
-    head = model.get_output_embeddings()
-    tied = head.weight.data_ptr() == model.get_input_embeddings().weight.data_ptr()
-    packed, embedding = packer.pack_head(head, tied)
-    if embedding:
-        model.set_input_embeddings(embedding)
-    return packed
+def _pack_experts(decoder: Any, packer: Packer, router_packer: Packer, alarm: Alarm) -> None:
+    for layer in decoder.layers:
+        if hasattr(layer.mlp, "experts"):  # some layers may be dense
+            layer.mlp = Experts(layer.mlp, packer, router_packer, alarm)
 
 
 def _pack_linears(decoder: nn.Module, packer: Packer) -> None:

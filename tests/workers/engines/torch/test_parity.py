@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from jetfarm.workers.engines.torch import checkpoint, hardware, native
+from jetfarm.workers.engines.torch import families, hardware, native
 from jetfarm.workers.engines.torch.hardware import Hardware
 from tests.workers.engines.driving import Reference, ask, request, run
 from tests.workers.engines.tiny import save_tiny_model
@@ -13,6 +13,21 @@ from tests.workers.engines.tiny import save_tiny_model
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WINDOWED = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
 SCALED = {"rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 128}
+# A cap, a window, a scalar and a pattern of layers that all bite at this size, and none of them the default.
+GEMMA = {
+    "sliding_window": 21,
+    "layer_types": ["full_attention", "sliding_attention"],
+    "query_pre_attn_scalar": 9,
+    "attn_logit_softcapping": 4.0,
+    "final_logit_softcapping": 3.0,
+    "initializer_range": 0.1,
+}
+GEMMA3_ROPES = {
+    "full_attention": {"rope_type": "linear", "rope_theta": 50000.0, "factor": 8.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+}
+LONGROPE = {"rope_type": "longrope", "rope_theta": 10000.0, "short_factor": [1, 2, 3] * 2, "long_factor": [9] * 6}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
 MODELS = {
     "llama": ("llama", {}),
     "llama-tied-biased": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
@@ -31,6 +46,17 @@ MODELS = {
     "qwen3-window": ("qwen3", WINDOWED),
     "gpt2": ("gpt2", {}),
     "gpt2-scaled-by-layer": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    "gemma2": ("gemma2", GEMMA),
+    "gemma3": ("gemma3_text", GEMMA | {"rope_parameters": GEMMA3_ROPES}),
+    "gemma3-with-vision": ("gemma3", GEMMA),
+    "phi3-longrope": ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 128}),
+    "phi3-partial-window": ("phi3", {"partial_rotary_factor": 0.5, "sliding_window": 21}),
+    "mixtral-window": ("mixtral", {"num_local_experts": 4, "sliding_window": 21}),
+    "qwen2-moe-window": ("qwen2_moe", EXPERTS | WINDOWED | {"shared_expert_intermediate_size": 56}),
+    "qwen3-moe-window": (
+        "qwen3_moe",
+        EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0], "use_sliding_window": True, "sliding_window": 21},
+    ),
 }
 
 
@@ -63,8 +89,8 @@ async def check_against_transformers(engine, model):
 
 def test_every_family_and_rope_type_that_loads_has_a_parity_case():
     ropes = {settings.get("rope_parameters", {}).get("rope_type", "default") for _, settings in MODELS.values()}
-    assert {family for family, _ in MODELS.values()} == set(checkpoint.FAMILIES)
-    assert ropes == set(checkpoint.ROPE_TYPES)
+    assert {family for family, _ in MODELS.values()} == set(families.FAMILIES)
+    assert ropes == set(families.ROPE_TYPES)
 
 
 @pytest.mark.parametrize("path", [*native.variants(), "library", "reference"])
@@ -88,7 +114,7 @@ async def test_greedy_answers_on_cuda_equal_those_of_transformers(name, start, t
     ("dtype", "path"),
     [("float16", "library"), *(("bfloat16", path) for path in [*native.variants(), "library", "reference"])],
 )
-@pytest.mark.parametrize("name", ["llama-tied-biased", "llama-odd-sizes", "qwen3-window", "gpt2"])
+@pytest.mark.parametrize("name", ["llama-tied-biased", "llama-odd-sizes", "qwen3-window", "gpt2", "qwen2-moe-window"])
 async def test_half_precision_stays_near_float32(name, dtype, path, start, tmp_path, monkeypatch):
     family, settings = MODELS[name]
     model, prompt = save_tiny_model(tmp_path, family, **settings), overlapping_prompts()[0]
