@@ -38,7 +38,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 bench: setup
-	$(BIN)/python -m benchmarks.versus_vllm $(ARGS)
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 bench-vllm: setup
 	$(BIN)/python -m benchmarks.on_vllm $(ARGS)

@@ -1,8 +1,10 @@
 """The public files that the workloads are drawn from. SOURCES.md credits their makers."""
 
+import gzip
 import hashlib
 import http.client
 import urllib.request
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +20,7 @@ GITHUB = "https://raw.githubusercontent.com"
 @dataclass(frozen=True)
 class Dataset:
     path: str  # under LOCAL_COPIES, and under the cache
-    sha256: str
+    sha256: str  # of the unpacked file
     urls: tuple[str, ...]
 
     def text(self, local: Path = LOCAL_COPIES, cache: Path = CACHE / "data") -> str:
@@ -39,8 +41,8 @@ class Dataset:
         for url in self.urls:
             try:
                 with urllib.request.urlopen(url, timeout=60) as response:
-                    content: bytes = response.read()
-            except (OSError, http.client.HTTPException) as error:
+                    content: bytes = gzip.decompress(response.read()) if url.endswith(".gz") else response.read()
+            except (OSError, EOFError, zlib.error, http.client.HTTPException) as error:
                 faults.append(f"{url}: {error}")
                 continue
             if self._matches(content):
@@ -69,6 +71,16 @@ TRUTHFULQA = Dataset(
     "c90d853454fd48c676accb33e16923ac438dbb6fb37ecc7c6a70e33c9e556e87",
     # The pinned commit is in a copy of the authors' repository. Their own serves while its bytes are the same.
     (f"{GITHUB}/koppula/TruthfulQA/f6be04e/data/mc_task.json", f"{GITHUB}/sylinrl/TruthfulQA/main/data/mc_task.json"),
+)
+HUMANEVAL = Dataset(
+    "humaneval/HumanEval.jsonl",
+    "1d49078ba3e2b196b9344535bef34a43021f038fad9561d6ee7c53450609a6a2",
+    (f"{GITHUB}/openai/human-eval/6d43fb9/data/HumanEval.jsonl.gz",),
+)
+MT_BENCH = Dataset(
+    "mt_bench/question.jsonl",
+    "119565adbab82227089cefdb44c8d7e2cf04dc0a0ec233634c82e7d4e2a944f7",
+    (f"{GITHUB}/lm-sys/FastChat/0e6d3e4/fastchat/llm_judge/data/mt_bench/question.jsonl",),
 )
 AZURE = Dataset(
     "azure_llm_2023/AzureLLMInferenceTrace_conv.csv",

@@ -1,8 +1,8 @@
 """Runs a workload through a farm, by way of the command line alone."""
 
 import json
+import math
 import os
-import re
 import secrets
 import signal
 import subprocess
@@ -17,49 +17,67 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.workloads import MODEL, Answers, Row, Workload
+from benchmarks.answers import Answers
+from benchmarks.resident import PeakMemory, high_water_bytes
+from benchmarks.workloads import MODEL, Row, Workload
+from jetfarm.config import MIB
 from jetfarm.errors import JetfarmError
 
 JETFARM = (sys.executable, "-m", "jetfarm")
 START_TIMEOUT_S = 1800
 RUN_TIMEOUT_S = 3600
 STOP_TIMEOUT_S = 60
+STATUS_TRIES = 20
 SOME_ROWS_FAILED = 3
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How far the engine's counters moved."""
+
+    busy_s: float
+    kernel_s: dict[str, float]  # by kind of work
+    drafted_tokens: int
+    accepted_tokens: int
 
 
 @dataclass(frozen=True)
 class FarmRun:
     answers: Answers
     failed_rows: int
+    effort: Effort
     dtype: str
     ready_s: float
-    peak_rss_bytes: int
     weight_bytes: int
     kv_bytes: int
-    prefill_tokens: int
-    decode_tokens: int
+    worker_peak_bytes: int  # resident, since it started
+    farm_peak_bytes: int  # resident during this run: every process of the farm, and the client
 
 
-def run_farm(workload: Workload, dtype: str) -> FarmRun:
-    """A farm of its own for each workload, so that no cache and no stored result carries over."""
-    with standing_farm("--dtype", dtype) as farm:
-        return farm.run(workload)
+def new_tenant() -> str:
+    """One who sees nothing of an earlier run: no stored result, no cached prefix and no answer to draft from."""
+    return f"bench-{secrets.token_hex(4)}"
 
 
 @dataclass(frozen=True)
 class Farm:
     home: Path
     ready_s: float
+    pid: int
 
-    def run(self, workload: Workload) -> FarmRun:
-        """As a new tenant, who sees nothing of an earlier run: no stored result, and no cached prefix."""
-        home, tenant = self.home, f"bench-{secrets.token_hex(4)}"
-        output, summary_path = home.with_name(f"{tenant}.jsonl"), home.with_name(f"{tenant}.json")
-        verb = ("score", "--model", MODEL) if workload.is_scoring else ("run",)
-        before = _worker(home)
-        with PeakRss(before["pid"]) as rss:
-            _command(*verb, workload.path, "-o", output, "--summary", summary_path, "--home", home, "--tenant", tenant)
-        worker = _worker(home)
+    def run(self, workload: Workload, tenant: str = "") -> FarmRun:
+        """All its rows at once, by default as a new tenant."""
+        stem = self.home.with_name(secrets.token_hex(4))
+        source, output, summary_path = map(stem.with_suffix, (".in.jsonl", ".out.jsonl", ".json"))
+        workload.write(source)
+        verb = ("score", "--model", workload.model) if workload.is_scoring else ("run",)
+        where = ("--home", self.home, "--tenant", tenant or new_tenant())
+        before, up = _idle_worker(self.home), psutil.Process(self.pid)
+        with PeakMemory([up, *up.children(recursive=True)]) as memory:
+            _command(*verb, source, "-o", output, "--summary", summary_path, *where, watch=memory)
+        worker = _idle_worker(self.home)
+        if worker["pid"] != before["pid"]:
+            raise JetfarmError(f"The farm's worker died during {workload.name}.")
         summary = json.loads(summary_path.read_text("utf-8"))
         with output.open(encoding="utf-8") as lines:
             rows = [json.loads(line) for line in lines]
@@ -72,57 +90,36 @@ class Farm:
             texts=None if workload.is_scoring else [_text(row) for row in rows],
             scores=[row["logprobs"] for row in rows] if workload.is_scoring else None,
         )
-        reported = {name: worker[name] for name in ("dtype", "weight_bytes", "kv_bytes")}
-        reported |= {name: worker[name] - before[name] for name in ("prefill_tokens", "decode_tokens")}
-        return FarmRun(answers, summary["failed"], ready_s=self.ready_s, peak_rss_bytes=rss.peak_bytes, **reported)
+        effort = Effort(
+            kernel_s={kind: seconds - before["kernel_s"].get(kind, 0) for kind, seconds in worker["kernel_s"].items()},
+            **{name: worker[name] - before[name] for name in ("busy_s", "drafted_tokens", "accepted_tokens")},
+        )
+        return FarmRun(
+            answers,
+            summary["failed"],
+            effort,
+            ready_s=self.ready_s,
+            worker_peak_bytes=high_water_bytes(worker["pid"]),
+            farm_peak_bytes=memory.peak_bytes,
+            **{name: worker[name] for name in ("dtype", "weight_bytes", "kv_bytes")},
+        )
 
 
 @contextmanager
-def standing_farm(*flags: str, python: str = sys.executable, config: str = "") -> Iterator[Farm]:
-    """`flags` go to `jetfarm up`, which that Python runs. `config` is the text of its config file."""
+def standing_farm(
+    *flags: str, model: str = MODEL, python: str = sys.executable, kv_bytes: int | None = None
+) -> Iterator[Farm]:
+    """`flags` go to `jetfarm up`, which that Python runs."""
     with tempfile.TemporaryDirectory(prefix="jetfarm-bench-") as folder:
         home, config_path = Path(folder, "home"), Path(folder, "farm.toml")
-        config_path.write_text(config, "utf-8")
-        with _up(home, python, (*flags, "--config", str(config_path))) as ready_s:
-            yield Farm(home, ready_s)
-
-
-class PeakRss:
-    """A process's peak resident memory. Linux keeps it, loading included; elsewhere it is sampled during the block."""
-
-    def __init__(self, pid: int) -> None:
-        self.peak_bytes = 0
-        self._process = psutil.Process(pid)
-        self._status = Path(f"/proc/{pid}/status")
-        self._done = threading.Event()
-        self._sampler = threading.Thread(target=self._sample, daemon=True)
-
-    def __enter__(self) -> "PeakRss":
-        self._sampler.start()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._done.set()
-        self._sampler.join()
-        self.peak_bytes = self._high_water_bytes() or self.peak_bytes
-
-    def _high_water_bytes(self) -> int | None:
-        with suppress(OSError):
-            if found := re.search(r"VmHWM:\s*(\d+) kB", self._status.read_text()):
-                return int(found[1]) * 1024
-        return None
-
-    def _sample(self) -> None:
-        if self._high_water_bytes() is None:
-            with suppress(psutil.NoSuchProcess):
-                while not self._done.wait(0.05):
-                    self.peak_bytes = max(self.peak_bytes, self._process.memory_info().rss)
+        config_path.write_text(f"[worker]\nkv_cache_mb = {math.ceil(kv_bytes / MIB)}\n" if kv_bytes else "", "utf-8")
+        with _up(home, python, ("--model", model, *flags, "--config", str(config_path))) as farm:
+            yield farm
 
 
 @contextmanager
-def _up(home: Path, python: str, flags: tuple[str, ...]) -> Iterator[float]:
-    """Keeps `jetfarm up` running for the block, and gives the seconds that it took to print `ready`."""
-    options = ("--home", str(home), "--model", MODEL, "--port", "0", "--nats-port", "0", *flags)
+def _up(home: Path, python: str, flags: tuple[str, ...]) -> Iterator[Farm]:
+    options = ("--home", str(home), "--port", "0", "--nats-port", "0", *flags)
     command = [python, "-m", "jetfarm", "up", *options]
     log_path = home.with_name("up.log")
     started = time.perf_counter()
@@ -136,7 +133,7 @@ def _up(home: Path, python: str, flags: tuple[str, ...]) -> Iterator[float]:
             if not any(line.strip() == b"ready" for line in up.stdout or ()):
                 raise JetfarmError(f"The farm did not start:\n{log_path.read_text()[-2000:]}")
             impatience.cancel()
-            yield time.perf_counter() - started
+            yield Farm(home, time.perf_counter() - started, up.pid)
         finally:
             impatience.cancel()
             up.send_signal(signal.SIGINT)
@@ -154,23 +151,29 @@ def _environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in ("JETFARM_NATS", "JETFARM_DB")}
 
 
-def _command(*arguments: str | Path) -> str:
-    try:
-        done = subprocess.run(
-            [*JETFARM, *arguments], capture_output=True, text=True, env=_environment(), timeout=RUN_TIMEOUT_S
-        )
-    except subprocess.TimeoutExpired:
-        raise JetfarmError(f"`jetfarm {arguments[0]}` did not end in {RUN_TIMEOUT_S} s.") from None
-    if done.returncode not in (0, SOME_ROWS_FAILED):
-        raise JetfarmError(f"`jetfarm {arguments[0]}` failed:\n{done.stderr[-2000:]}")
-    return done.stdout
+def _command(*arguments: str | Path, watch: PeakMemory | None = None) -> str:
+    pipe = subprocess.PIPE
+    with subprocess.Popen([*JETFARM, *arguments], stdout=pipe, stderr=pipe, text=True, env=_environment()) as client:
+        try:
+            if watch:
+                watch.add(psutil.Process(client.pid))
+            output, errors = client.communicate(timeout=RUN_TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            raise JetfarmError(f"`jetfarm {arguments[0]}` did not end in {RUN_TIMEOUT_S} s.") from None
+        finally:
+            client.kill()
+    if client.returncode not in (0, SOME_ROWS_FAILED):
+        raise JetfarmError(f"`jetfarm {arguments[0]}` failed:\n{errors[-2000:]}")
+    return output
 
 
-def _worker(home: Path) -> Row:
-    workers: list[Row] = json.loads(_command("status", "--json", "--home", home))["workers"]
-    if len(workers) != 1:
-        raise JetfarmError(f"The farm reports {len(workers)} workers, where it should have one.")
-    return workers[0]
+def _idle_worker(home: Path) -> Row:
+    """A lease that still holds jobs may be older than the last result, and so may its counters."""
+    for _ in range(STATUS_TRIES):
+        workers: list[Row] = json.loads(_command("status", "--json", "--home", home))["workers"]
+        if len(workers) == 1 and not workers[0]["running"]:
+            return workers[0]
+    raise JetfarmError(f"The farm should have one idle worker, and has these: {workers}")
 
 
 def _text(line: Row) -> str | None:

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.workloads import Workload
 
@@ -24,9 +24,11 @@ class Floor:
 
 
 class Arithmetic:
-    """A model's matrices, and the best speed at which this machine multiplies by them."""
+    """A model's matrices."""
 
-    def __init__(self, model: str, dtype: str) -> None:
+    def __init__(self, model: Path) -> None:
+        from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer  # slow, and a saved record needs none
+
         self._tokenizer: Any = AutoTokenizer.from_pretrained(model)
         with torch.device("meta"):
             network: Any = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))  # type: ignore[no-untyped-call]
@@ -34,11 +36,14 @@ class Arithmetic:
         head = network.get_output_embeddings().weight
         self._body_flops = 2 * sum(weight.numel() for weight in body)
         self._head_flops = 2 * head.numel()
-        # Besides the model's own shapes, a large one: fused projections can come close to its speed.
-        shapes = {(weight.shape[0], weight.shape[1]) for weight in body} | {(2048, 2048)}
-        self.flops_per_s = max(_speeds(shapes, getattr(torch, dtype)))
+        self._shapes = {(weight.shape[0], weight.shape[1]) for weight in body}
+        self.parameters: int = sum(weight.numel() for weight in network.parameters())
 
-    def floor(self, workload: Workload, output_tokens: int) -> Floor:
+    def best_flops_per_s(self, dtype: str) -> float:
+        # Besides the model's own shapes, a large one: fused projections can come close to its speed.
+        return max(_speeds(self._shapes | {(2048, 2048)}, getattr(torch, dtype)))
+
+    def floor(self, workload: Workload, output_tokens: int, flops_per_s: float) -> Floor:
         """Each distinct token passes the layers once. Only rows whose logits are needed pass the head."""
         encode = self._tokenizer.encode
         if workload.is_scoring:
@@ -55,7 +60,7 @@ class Arithmetic:
             logit_rows = output_tokens
         distinct = distinct_tokens(prompts)
         flops = (distinct + output_tokens) * self._body_flops + logit_rows * self._head_flops
-        return Floor(sum(map(len, prompts)), distinct, logit_rows, flops / self.flops_per_s)
+        return Floor(sum(map(len, prompts)), distinct, logit_rows, flops / flops_per_s)
 
 
 def distinct_tokens(prompts: Iterable[Sequence[int]]) -> int:

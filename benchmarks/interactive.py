@@ -6,18 +6,14 @@ import contextlib
 import itertools
 import math
 import statistics
-import sys
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from random import Random
 
 from benchmarks import workloads
 from benchmarks.farm_side import standing_farm
-from benchmarks.versus_vllm import cpu_name, progress
-from benchmarks.vllm_side import usable_cpus
+from benchmarks.harness import cpu_name, exit_with_verdict, progress, usable_cpus
 from benchmarks.workloads import MODEL, Row
 from jetfarm.broker import signals
 from jetfarm.broker.connection import Connection, connected
@@ -69,11 +65,11 @@ class Work:
 class Prompts:
     """Each is numbered, so that it shares no more than the chat template's opening with any other."""
 
-    def __init__(self, seed: int, folder: Path) -> None:
+    def __init__(self, seed: int) -> None:
         self._rng = Random(seed)
         self._numbers = itertools.count()
         self._lines, self._questions = (
-            [row["body"]["messages"][-1]["content"] for row in workloads.build(name, seed, folder).rows]
+            [row["body"]["messages"][-1]["content"] for row in workloads.build(name, seed).rows]
             for name in ("classify", "generate")
         )
 
@@ -240,6 +236,15 @@ async def measure(place: Place, prompts: Prompts, arguments: argparse.Namespace)
         return met
 
 
+def run(arguments: argparse.Namespace) -> bool:
+    prompts = Prompts(arguments.seed)
+    with standing_farm("--dtype", arguments.dtype) as farm:
+        try:
+            return asyncio.run(measure(Place(farm.home), prompts, arguments))
+        except TimeoutError:
+            raise JetfarmError(f"A part did not end in {PATIENCE_S:.0f} s. Run it on a quiet machine.") from None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.interactive", description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="picks the prompts and the moments")
@@ -250,18 +255,7 @@ def main() -> None:
     if arguments.samples < 20:
         parser.error("a p95 needs --samples of 20 or more")
     arguments.backlogs = list(dict.fromkeys(arguments.backlogs))
-    try:
-        with tempfile.TemporaryDirectory(prefix="jetfarm-bench-") as folder:
-            prompts = Prompts(arguments.seed, Path(folder))
-            with standing_farm("--dtype", arguments.dtype) as farm:
-                met = asyncio.run(measure(Place(farm.home), prompts, arguments))
-    except JetfarmError as error:
-        sys.exit(str(error))
-    except TimeoutError:
-        sys.exit(f"A part of the benchmark did not end in {PATIENCE_S:.0f} s. Run it on a quiet machine.")
-    except KeyboardInterrupt:
-        sys.exit(130)
-    sys.exit(0 if met else 1)
+    exit_with_verdict(lambda: run(arguments))
 
 
 if __name__ == "__main__":

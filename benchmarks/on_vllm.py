@@ -1,29 +1,26 @@
 """Time the whole farm on vLLM against vLLM's offline API, in one run. Exits with status 1 if a target is missed."""
 
 import argparse
-import json
-import math
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
 from rich import box
 from rich.console import Console
 from rich.table import Table
-from tokenizers import Tokenizer
 
-from benchmarks import report, workloads
+from benchmarks import workloads
+from benchmarks.answers import Answers, agreement, alike
 from benchmarks.farm_side import FarmRun, standing_farm
-from benchmarks.versus_vllm import cpu_name, exit_with_verdict, progress
-from benchmarks.vllm_side import Vllm, usable_cpus
-from benchmarks.workloads import MODEL, RECIPES, Answers, Workload
+from benchmarks.harness import cpu_name, exit_with_verdict, fetch, progress, usable_cpus, write_record
+from benchmarks.vllm_side import Vllm
+from benchmarks.workloads import BATCHES, MODEL, Workload
 from jetfarm.config import MIB
 from jetfarm.workers.engines import host
 
 TARGET = 0.95
 SMALL_CACHE = "small-cache"
 SMALL_CACHE_TARGET = 1.5
-NAMES = (*RECIPES, SMALL_CACHE)
+NAMES = (*BATCHES, SMALL_CACHE)
 
 
 @dataclass(frozen=True)
@@ -42,7 +39,7 @@ class Comparison:
     def verdict(self) -> str:
         if self.farm.failed_rows:
             return f"MISSED: {self.farm.failed_rows} rows failed"
-        if not report.alike(self.farm.answers, self.vllm):
+        if not alike(self.farm.answers, self.vllm):
             return "MISSED: other answers"
         return "met" if self.ratio >= self.target else "MISSED"
 
@@ -78,27 +75,22 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def quarter_of_the_prefixes_mb(workload: Workload, model: Path, dtype: str) -> int:
-    config = json.loads((model / "config.json").read_text("utf-8"))
-    head_size = config["hidden_size"] // config["num_attention_heads"]
-    numbers = config["num_hidden_layers"] * 2 * config["num_key_value_heads"] * head_size  # keys and values
-    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+def quarter_of_the_prefixes_bytes(workload: Workload, dtype: str) -> int:
     prefixes = {row["body"]["messages"][0]["content"] for row in workload.rows}
-    tokens = sum(len(tokenizer.encode(prefix).ids) for prefix in prefixes)
-    return math.ceil(tokens / 4 * int(numbers) * (4 if dtype == "float32" else 2) / MIB)
+    tokens = sum(len(workloads.tokenizer().encode(prefix).ids) for prefix in prefixes)
+    return workloads.cache_bytes(MODEL, dtype, tokens // 4)
 
 
 def compare(
-    arguments: argparse.Namespace, vllm: Vllm, chosen: list[Workload], dtype: str, kv_cache_mb: int | None = None
+    arguments: argparse.Namespace, vllm: Vllm, chosen: list[Workload], dtype: str, kv_bytes: int | None = None
 ) -> list[Comparison]:
     """One load on each side. vLLM gets the dtype and the KV cache that the farm's worker reports."""
     flags = ["--engine", "vllm", "--dtype", dtype]
     if arguments.mode == "eager":
         flags += ["--engine-arg", "enforce_eager=true"]
-    config = f"[worker]\nkv_cache_mb = {kv_cache_mb}\n" if kv_cache_mb else ""
     ours: dict[str, FarmRun] = {}
     progress("jetfarm: starting, which takes minutes")
-    with standing_farm(*flags, python=str(vllm.python), config=config) as farm:
+    with standing_farm(*flags, python=str(vllm.python), kv_bytes=kv_bytes) as farm:
         for workload in chosen:
             runs = sorted((farm.run(workload) for _ in range(arguments.repeats)), key=lambda run: run.answers.seconds)
             run = ours[workload.name] = replace(runs[len(runs) // 2], failed_rows=max(r.failed_rows for r in runs))
@@ -106,34 +98,31 @@ def compare(
     theirs = {}
     for mode in ("compiled", "eager") if arguments.mode == "both" else (arguments.mode,):
         progress(f"vLLM, {mode}: this takes minutes")
-        theirs[mode] = vllm.run(chosen, run.dtype, arguments.repeats, eager=mode == "eager", kv_bytes=run.kv_bytes)
+        settings = {"enforce_eager": mode == "eager", "kv_cache_memory_bytes": run.kv_bytes}
+        theirs[mode] = vllm.run(mode, chosen, run.dtype, arguments.repeats, **settings)
     comparisons = []
     for workload in chosen:
         _, mode = min((session.answers[workload.name].seconds, mode) for mode, session in theirs.items())
         best = theirs[mode].answers[workload.name]
-        comparisons.append(Comparison(workload.name, workload.target, ours[workload.name], best, mode))
+        target = SMALL_CACHE_TARGET if workload.name == SMALL_CACHE else TARGET
+        comparisons.append(Comparison(workload.name, target, ours[workload.name], best, mode))
     return comparisons
 
 
-def build(name: str, arguments: argparse.Namespace, folder: Path) -> Workload:
-    small = name == SMALL_CACHE
-    rows = workloads.build("tenants" if small else name, arguments.seed, folder).rows[: arguments.rows]
-    path = folder / f"{name}.rows.jsonl"
-    path.write_text("".join(f"{json.dumps(row)}\n" for row in rows), "utf-8")
-    return Workload(name, SMALL_CACHE_TARGET if small else TARGET, rows, path)
+def build(name: str, arguments: argparse.Namespace) -> Workload:
+    whole = workloads.build("tenants" if name == SMALL_CACHE else name, arguments.seed)
+    return replace(whole, name=name, rows=whole.rows[: arguments.rows])
 
 
-def measure(arguments: argparse.Namespace, folder: Path) -> bool:
-    # Downloads and installs come first, so that no clock runs during them.
-    patterns = ["*.json", "*.txt", "*.safetensors"]
-    model = Path(snapshot_download(MODEL, allow_patterns=patterns, ignore_patterns=["*/*"]))
+def measure(arguments: argparse.Namespace) -> bool:
+    fetch(MODEL)
     vllm = Vllm()
-    chosen = {name: build(name, arguments, folder) for name in arguments.workloads}
+    chosen = {name: build(name, arguments) for name in arguments.workloads}
     small = chosen.pop(SMALL_CACHE, None)
     comparisons = compare(arguments, vllm, list(chosen.values()), arguments.dtype) if chosen else []
     if small:
         dtype = host.best_dtype() if arguments.dtype == "auto" else arguments.dtype
-        comparisons += compare(arguments, vllm, [small], dtype, quarter_of_the_prefixes_mb(small, model, dtype))
+        comparisons += compare(arguments, vllm, [small], dtype, quarter_of_the_prefixes_bytes(small, dtype))
 
     notes = list(vllm.handicaps)
     if partial := bool(arguments.rows or arguments.mode == "eager"):
@@ -152,8 +141,7 @@ def measure(arguments: argparse.Namespace, folder: Path) -> bool:
         "notes": notes,
         "workloads": [{"ratio": each.ratio, "verdict": each.verdict} | asdict(each) for each in comparisons],
     }
-    arguments.json.parent.mkdir(parents=True, exist_ok=True)
-    arguments.json.write_text(json.dumps(record, indent=1), "utf-8")
+    write_record(arguments.json, record)
     print(f"The record, with every answer, is in {arguments.json}.")
     return met
 
@@ -175,14 +163,14 @@ def show(heading: str, comparisons: list[Comparison], notes: list[str]) -> None:
         # A score job is charged its context once, where vLLM counts it for every choice.
         cached = (f"{side.cached_tokens:,}" if ours.texts else "-" for side in (ours, theirs))
         output = f"{ours.output_tokens:,} and {theirs.output_tokens:,}"
-        work.add_row(each.name, *cached, output, report.agreement(ours, theirs))
+        work.add_row(each.name, *cached, output, agreement(ours, theirs))
     console = Console(width=120, highlight=False, markup=False)
     console.print(f"\n{heading}", speed, work, *(f"Note: {note}" for note in notes), sep="\n")
 
 
 def main() -> None:
     arguments = parse_arguments()
-    exit_with_verdict(lambda folder: measure(arguments, folder))
+    exit_with_verdict(lambda: measure(arguments))
 
 
 if __name__ == "__main__":

@@ -13,13 +13,17 @@ from typing import Any
 Row = dict[str, Any]
 
 
-def answer(llm: Any, rows: list[Row]) -> Row:
-    """Hand over all of a Batch file's rows at once, so that vLLM batches them as it likes."""
+def answer(llm: Any, rows: list[Row], one_at_a_time: bool = False) -> Row:
+    """By default, hand over all of a Batch file's rows at once, so that vLLM batches them as it likes."""
     from vllm import SamplingParams
 
     bodies = [row["body"] for row in rows]
     params = [SamplingParams(temperature=body["temperature"], max_tokens=body["max_tokens"]) for body in bodies]
-    outputs = llm.chat([body["messages"] for body in bodies], params, use_tqdm=False)
+    chats = [body["messages"] for body in bodies]
+    if one_at_a_time:
+        outputs = [llm.chat(chat, each, use_tqdm=False)[0] for chat, each in zip(chats, params, strict=True)]
+    else:
+        outputs = llm.chat(chats, params, use_tqdm=False)
     return {
         "texts": [output.outputs[0].text for output in outputs],
         "output_tokens": sum(len(output.outputs[0].token_ids) for output in outputs),
@@ -62,15 +66,17 @@ def score(llm: Any, rows: list[Row]) -> Row:
     return {"scores": scores, "output_tokens": 0, "cached_tokens": cached_tokens}
 
 
-def warm_up(llm: Any) -> None:
+def warm_up(llm: Any, workloads: list[Row]) -> None:
     """Take every timed path once, so that no compilation or first-call cost lands in a workload."""
-    prompts = [f"{number}. " + "Count the boats in the harbour. " * (1 + number % 12) for number in range(32)]
+    count = max(4, min(32, max(len(workload["rows"]) for workload in workloads) // 2))
+    prompts = [f"{number}. " + "Count the boats in the harbour. " * (1 + number % 12) for number in range(count)]
     bodies = [
         {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": 2 + number // 2}
         for number, prompt in enumerate(prompts)
     ]
     answer(llm, [{"body": body} for body in bodies])
-    score(llm, [{"prompt": prompt, "choices": [" Three.", " None at all."]} for prompt in prompts[:4]])
+    if any("choices" in workload["rows"][0] for workload in workloads):
+        score(llm, [{"prompt": prompt, "choices": [" Three.", " None at all."]} for prompt in prompts[:4]])
 
 
 def main() -> None:
@@ -79,17 +85,16 @@ def main() -> None:
     plan = json.loads(Path(sys.argv[1]).read_text("utf-8"))
     llm = LLM(**plan["settings"])
     report: Row = {"startup_s": time.time() - plan["launched_s"], "workloads": {}}
-    warm_up(llm)
-    for name, path in plan["workloads"].items():
-        rows = [json.loads(line) for line in Path(path).read_text("utf-8").splitlines()]
-        runs = []
+    warm_up(llm, plan["workloads"])
+    for workload in plan["workloads"]:
+        rows, runs = workload["rows"], []
         for _ in range(plan["repeats"]):
             if not llm.reset_prefix_cache():
                 raise RuntimeError("vLLM did not empty its prefix cache")
             started = time.perf_counter()
-            outcome = score(llm, rows) if "choices" in rows[0] else answer(llm, rows)
+            outcome = score(llm, rows) if "choices" in rows[0] else answer(llm, rows, workload["one_at_a_time"])
             runs.append(outcome | {"seconds": time.perf_counter() - started})
-        report["workloads"][name] = sorted(runs, key=lambda run: run["seconds"])[len(runs) // 2]
+        report["workloads"][workload["name"]] = sorted(runs, key=lambda run: run["seconds"])[len(runs) // 2]
     Path(sys.argv[2]).write_text(json.dumps(report), "utf-8")
 
 

@@ -2,24 +2,27 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from benchmarks.answers import Answers
 from benchmarks.datasets import CACHE
-from benchmarks.workloads import MODEL, Answers, Row, Workload
+from benchmarks.workloads import Row, Workload
 from jetfarm.errors import JetfarmError
 from jetfarm.workers.engines import host
 
 HERE = Path(__file__).resolve().parent
-KV_CACHE_BYTES = 4 * 2**30  # room for every workload at once, so nothing is evicted or preempted
+SESSION_TIMEOUT_S = 3600  # for each repeat
 
 SETTINGS = {
+    "kv_cache_memory_bytes": 4 * 2**30,  # room for any workload, so nothing is evicted or preempted
     "enable_prefix_caching": True,
     # Only whole blocks are shared, and the default is 128 tokens. 32 is the least that its CPU kernels are
     # tuned for. It matters most in scoring, where every token that is computed again also passes the head.
@@ -46,10 +49,6 @@ class VllmRun:
     answers: dict[str, Answers]  # by workload
 
 
-def usable_cpus() -> list[int]:
-    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
-
-
 class Vllm:
     """Installs what is missing. `handicaps` names whatever vLLM has to do without."""
 
@@ -73,31 +72,31 @@ class Vllm:
             "PATH": os.pathsep.join([str(self.python.parent), *os.get_exec_path()]),
         }
 
-    def run(
-        self, workloads: list[Workload], dtype: str, repeats: int, *, eager: bool, kv_bytes: int = KV_CACHE_BYTES
-    ) -> VllmRun:
-        settings = {
-            "model": MODEL,
-            "dtype": dtype,
-            "enforce_eager": eager,
-            "kv_cache_memory_bytes": kv_bytes,
-        } | SETTINGS
-        log_path = CACHE / f"vllm-{'eager' if eager else 'compiled'}.log"
+    def has(self, package: str) -> bool:
+        return any(self.python.parents[1].glob(f"lib/*/site-packages/{package}"))
+
+    def run(self, name: str, workloads: list[Workload], dtype: str, repeats: int, **changes: object) -> VllmRun:
+        """One process for workloads of one model. `changes` go over SETTINGS, and None leaves vLLM its default."""
+        chosen = {"model": workloads[0].model, "dtype": dtype, **SETTINGS, **changes}
+        settings = {key: value for key, value in chosen.items() if value is not None}
+        log_path = CACHE / f"vllm-{name}.log"
         with tempfile.TemporaryDirectory(prefix="jetfarm-vllm-") as folder, log_path.open("w") as log:
             plan, report = Path(folder, "plan.json"), Path(folder, "report.json")
-            paths = {workload.name: str(workload.path) for workload in workloads}
-            steps = {"settings": settings, "workloads": paths, "repeats": repeats, "launched_s": time.time()}
-            plan.write_text(json.dumps(steps), "utf-8")
+            steps = {"settings": settings, "workloads": list(map(asdict, workloads)), "repeats": repeats}
+            plan.write_text(json.dumps(steps | {"launched_s": time.time()}), "utf-8")
             # -P keeps this folder off the import path, where our datasets.py would hide the package of that name.
             command = [str(self.python), "-P", str(HERE / "vllm_session.py"), str(plan), str(report)]
             with subprocess.Popen(command, env=self._environment, stdout=log, stderr=log, process_group=0) as session:
                 try:
-                    session.wait()
+                    with suppress(subprocess.TimeoutExpired):
+                        session.wait(SESSION_TIMEOUT_S * repeats)
                 finally:
                     with suppress(ProcessLookupError):
                         os.killpg(session.pid, signal.SIGKILL)
             if not report.exists():
-                raise JetfarmError(f"vLLM failed with status {session.returncode}. Its log is {log_path}.")
+                errors = re.findall(r"\w+Error\b.*", log_path.read_text(errors="replace"))
+                cause = errors[-1][:300] if errors else f"status {session.returncode}"
+                raise JetfarmError(f"vLLM failed ({cause}). Its log is {log_path}.")
             found = json.loads(report.read_text("utf-8"))
         answers = {name: Answers(**fields) for name, fields in found["workloads"].items()}
         return VllmRun(settings, found["startup_s"], answers)

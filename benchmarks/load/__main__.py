@@ -4,10 +4,9 @@ import argparse
 import subprocess
 import sys
 
+from benchmarks.harness import cpu_name, usable_cpus
 from benchmarks.load import fairness, memory, overhead
 from benchmarks.load.processes import Failed
-from benchmarks.versus_vllm import cpu_name
-from benchmarks.vllm_side import usable_cpus
 from jetfarm.cli import loop
 from jetfarm.cli.nats_binary import find_nats_server
 from jetfarm.errors import JetfarmError
