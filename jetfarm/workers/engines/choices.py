@@ -58,6 +58,16 @@ class ChoiceWriter:
         elif self.generated >= self._max_tokens:
             self.finish("length")
 
+    def extend(self, tokens: list[int]) -> None:
+        """`append` each of the tokens, of which only the last may end the choice."""
+        if len(tokens) > 1 and not self._body.stop_strings:
+            leading, tokens = tokens[:-1], tokens[-1:]
+            self._tokens += leading
+            self.generated += len(leading)
+            self._texts.append(self._detokenizer.add_all(leading))
+        for token in tokens:
+            self.append(token)
+
     def finish(self, reason: FinishReason) -> None:
         self.finish_reason = reason
         self._texts.append(self._detokenizer.finish())

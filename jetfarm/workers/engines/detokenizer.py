@@ -17,6 +17,7 @@ class Vocabulary:
         self._dummy = tokenizer.encode("a", add_special_tokens=False).ids
         self._dummy_chars = len(tokenizer.decode(self._dummy))
         self._texts: dict[int, str] = {}
+        self.whole: dict[int, str] = {}  # of those, the ones that do not end in the middle of a character
 
     def decode(self, tokens: list[int], opening: bool = False) -> str:
         """The text of the tokens, without special ones. `opening` says that they start a text."""
@@ -27,6 +28,8 @@ class Vocabulary:
         text: str = self._tokenizer.decode(self._dummy + tokens)[self._dummy_chars :]
         if len(tokens) == 1:
             self._texts[tokens[0]] = text
+            if not text.endswith(_INCOMPLETE):
+                self.whole[tokens[0]] = text
         return text
 
     def label(self, token: int) -> str:
@@ -60,6 +63,13 @@ class Detokenizer:
         cut = min(_start_of_partial(text, stop) for stop in self._stops)
         self._held = text[cut:]
         return text[:cut]
+
+    def add_all(self, tokens: list[int]) -> str:
+        """The text that these tokens release, where there are no stop strings."""
+        known = zip(tokens, map(self._vocabulary.whole.get, tokens), strict=True)
+        return "".join(
+            [self.add(token) if text is None or self._tokens or self._opening else text for token, text in known]
+        )
 
     def finish(self) -> str:
         """What was held for a stop string that never came. Half a character has no text."""

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from jetfarm.workers.engines.torch.pages import PAGE_TOKENS, Copy, pages_for
+from jetfarm.workers.engines.torch.pages import PAGE_TOKENS, Copy, Tokens, pages_for
 from jetfarm.workers.engines.torch.scheduler import Span
 
 Ints = NDArray[np.int32]
@@ -42,22 +42,43 @@ class Batch:
         tokens, pages = array("i"), array("i")
         shapes: list[int] = []
         for span in spans:
-            shapes += (len(tokens), span.start, span.stop - span.start, span.logit_rows, len(pages))
+            shapes += (span.start, span.stop - span.start, span.logit_rows, pages_for(span.stop))
             tokens += span.sequence.tokens[span.start : span.stop]
             tokens.extend(span.draft)
-            pages.fromlist(span.sequence.table.pages[: pages_for(span.stop)])
-        first_rows, starts, counts, logit_counts, table_starts = np.array(shapes, np.int32).reshape(-1, 5).T
-        positions, tables = ranges(starts, counts), np.array(pages, np.int32)
-        own_pages = tables[np.repeat(table_starts, counts) + positions // PAGE_TOKENS]
+            pages.fromlist(span.sequence.table.pages[: shapes[-1]])
+        starts, counts, logit_counts, page_counts = np.array(shapes, np.int32).reshape(-1, 4).T.copy()
+        return cls.joined(tokens, starts, counts, logit_counts, page_counts, np.array(pages, np.int32), copies)
+
+    @classmethod
+    def joined(
+        cls,
+        tokens: Tokens,
+        starts: Ints,
+        counts: Ints,
+        logit_counts: Ints,
+        page_counts: Ints,
+        tables: Ints,
+        copies: Sequence[Copy],
+    ) -> Self:
+        """From the spans' joined tokens and tables, and a number for each span in the other arrays."""
+        table_starts = page_counts.cumsum(dtype=np.int32) - page_counts
+        if len(tokens) == len(counts):
+            first_rows, positions, row_tables = np.arange(len(counts), dtype=np.int32), starts, table_starts
+            logit_rows = logit_counts.nonzero()[0].astype(np.int32)
+        else:
+            first_rows = counts.cumsum(dtype=np.int32) - counts
+            positions, row_tables = ranges(starts, counts), table_starts.repeat(counts)
+            logit_rows = ranges(first_rows + counts - logit_counts, logit_counts)
+        pages, places = np.divmod(positions, PAGE_TOKENS)
         return cls(
             tokens=np.array(tokens, np.int32),
             positions=positions,
-            slots=(own_pages * PAGE_TOKENS + positions % PAGE_TOKENS).astype(np.int32),
+            slots=tables[row_tables + pages] * PAGE_TOKENS + places,
             first_rows=first_rows,
             counts=counts,
             logit_counts=logit_counts,
             table_starts=table_starts,
             tables=tables,
             copies=np.array([(copy.source, copy.target, copy.tokens) for copy in copies], np.int32).reshape(-1, 3),
-            logit_rows=ranges(first_rows + counts - logit_counts, logit_counts),
+            logit_rows=logit_rows,
         )

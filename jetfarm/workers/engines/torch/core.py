@@ -1,22 +1,22 @@
 """The engine's step: schedule, draft, run, commit. Synchronous, and used from one thread."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from jetfarm.workers.engines.choices import BROKEN_LOGITS, Logprobs
-from jetfarm.workers.engines.interface import Output
-from jetfarm.workers.engines.torch.batch import Batch
 from jetfarm.workers.engines.torch.generation import Answer
-from jetfarm.workers.engines.torch.job import Job
+from jetfarm.workers.engines.torch.job import Job, Report
+from jetfarm.workers.engines.torch.lineup import Lineup, Seat
 from jetfarm.workers.engines.torch.runner import Runner
-from jetfarm.workers.engines.torch.sampling import Draw, Sampler
+from jetfarm.workers.engines.torch.sampling import Draws, Sampler
 from jetfarm.workers.engines.torch.scheduler import Plan, Scheduler, Sequence, Span
 from jetfarm.workers.engines.torch.scoring import Branch, ScoreJob
 from jetfarm.workers.engines.torch.speculator import Speculator
 
 
-@dataclass(slots=True)
+@dataclass
 class Counters:
     steps: int = 0
     busy_s: float = 0.0
@@ -26,7 +26,6 @@ class Counters:
     accepted_tokens: int = 0
 
 
-Sample = tuple[int, Logprobs | None]
 Reader = tuple[Span[Sequence], ScoreJob, int, list[int]]  # of one row of logits: its depth, and the choices
 
 
@@ -47,10 +46,11 @@ class Core:
         self._sampler = sampler
         self._speculator = speculator
         self._turn_s = turn_s
+        self._lineup = Lineup()
         self._jobs: dict[int, Job] = {}
         self._ending: dict[int, bool] = {}  # jobs that end with the suspended step, and whether each was aborted
 
-    def add(self, job: Job) -> list[Output]:
+    def add(self, job: Job) -> list[Report]:
         if job.done:  # another worker had all but finished it
             return [job.report()]
         self._jobs[job.id] = job
@@ -58,95 +58,94 @@ class Core:
             self.scheduler.add(sequence)
         return []
 
-    def abort(self, request_id: int) -> list[Output]:
+    def abort(self, request_id: int) -> list[Report]:
         job = self._jobs.get(request_id)
         return self._end(job, aborted=True) if job else []
 
-    def step(self) -> list[Output]:
+    def step(self) -> list[Report]:
         """The alarm's handler may `suspend` it, and then `add`, `abort` and `interject`."""
         started_s = self._alarm.own_time_s()
-        outputs = self._run(self.scheduler.schedule(), started_s)
+        reports = self._run(self.scheduler.schedule(self._lineup.spans), self._lineup, started_s)
         ending, self._ending = self._ending, {}
         for request_id, aborted in ending.items():
             if job := self._jobs.get(request_id):
-                outputs += self._end(job, aborted)
-        return outputs
+                reports += self._end(job, aborted)
+        return reports
 
     def suspend(self) -> None:
         self.scheduler.suspend()
 
-    def interject(self) -> list[Output] | None:
+    def interject(self) -> list[Report] | None:
         """Run a step of urgent sequences, if one is owed. After None, the suspended step should go on."""
         started_s, due = self._alarm.own_time_s(), self._alarm.due
         plan = self.scheduler.interject(due)
-        outputs = self._run(plan, started_s) if plan else None
+        reports = self._run(plan, Lineup(), started_s) if plan else None
         if plan or due or not self._alarm.signals.due_ns:
             self._alarm.set_timer(self._turn_s)
-        return outputs
+        return reports
 
-    def _run(self, plan: Plan[Sequence], started_s: float) -> list[Output]:
-        # Sequences with a common prefix go side by side, so that its pages are still in the CPU's cache for the next.
-        plan.spans.sort(key=lambda span: span.sequence.table.pages)
-        answers = [(span, span.sequence) for span in plan.spans if isinstance(span.sequence, Answer)]
-        branches = [(span, span.sequence) for span in plan.spans if isinstance(span.sequence, Branch)]
-        ready = [(span, answer) for span, answer in answers if span.stop > answer.logits_from]
+    def _run(self, plan: Plan[Sequence], lineup: Lineup, started_s: float) -> list[Report]:
+        ready = lineup.seat(plan)
         if self._speculator:
             self._speculator.draft(plan, ready)
-            self.counters.drafted_tokens += sum(len(span.draft) for span, _ in ready)
+            self.counters.drafted_tokens += sum(len(span.draft) for span in plan.drafted)
         drafted_s = self._alarm.own_time_s()
-        batch = Batch.of([span for span, _ in answers] + [span for span, _ in branches], plan.copies)
+        batch, draws = lineup.lay_out(plan)
+        branches = [(seat.span, seat.sequence) for seat in lineup.newcomers if isinstance(seat.sequence, Branch)]
         readers = [(span, branch.job, *reader) for span, branch in branches for reader in branch.readers(span.stop)]
-        sampled_rows = int(batch.logit_counts[: len(answers)].sum())
 
         # No job is changed in here, since any span may turn out void.
         with self._alarm.arming(plan.interruptible):
             hidden = self.runner.forward(batch)
-            samples = self._sample(ready, hidden[:sampled_rows])
-            logprobs = self._read(readers, hidden[sampled_rows:])
+            tokens, logprobs = self._sample(draws, hidden[: len(draws)] if readers else hidden)
+            read = self._read(readers, hidden[len(draws) :]) if readers else []
 
         self.scheduler.commit(plan)
-        row = 0
-        for span, answer in ready:
-            if not span.void:
-                self._accept(answer, span.draft, samples[row : row + len(span.draft) + 1])
-            row += len(span.draft) + 1
-        self._score(branches, readers, logprobs)
+        events = lineup.take(tokens, voided=bool(plan.orphans))
+        self.counters.decode_tokens += len(plan.spans) - len(events)
+        for seat, row in events:
+            if seat.draws and isinstance(seat.sequence, Answer) and not seat.span.void:
+                rows = slice(row, row + len(seat.draws))
+                self._accept(seat.sequence, seat.span.draft, tokens[rows], logprobs[rows])
+        self._score(branches, readers, read)
+        self.counters.prefill_tokens += sum(map(_prefilled, lineup.newcomers))
 
         seconds = self._alarm.own_time_s() - started_s
         if self._speculator:
             self._speculator.observe(plan, ready, started_s + seconds - drafted_s)
         self.counters.steps += 1
         self.counters.busy_s += seconds
-        return self._report([*answers, *branches], seconds / len(batch.tokens))
+        news = dict.fromkeys(seat.sequence.job for seat in lineup.streaming())
+        news.update((job, None) for seat, _ in events if (job := seat.sequence.job).done)
+        lineup.advance(seconds / len(batch.tokens))
+        return self._report(news)
 
-    def _sample(self, ready: list[tuple[Span[Sequence], Answer]], hidden: Tensor) -> list[Sample]:
-        draws = [
-            Draw(answer.job.settings, answer.noise_key, answer.tokens, span.draft[:guessed])
-            for span, answer in ready
-            for guessed in range(len(span.draft) + 1)
-        ]
-        samples: list[Sample] = []
+    def _sample(self, draws: Draws, hidden: Tensor) -> tuple[list[int], list[Logprobs | None]]:
+        tokens: list[int] = []
+        logprobs: list[Logprobs | None] = []
         for rows, logits in self.runner.logits(hidden):
-            samples += zip(*self._sampler.sample(logits, draws[rows]), strict=True)
-        return samples
+            sampled, reported = self._sampler.sample(logits, draws[rows])
+            tokens += sampled
+            logprobs += reported
+        return tokens, logprobs
 
-    def _accept(self, answer: Answer, draft: tuple[int, ...], samples: list[Sample]) -> None:
+    def _accept(
+        self, answer: Answer, draft: tuple[int, ...], tokens: list[int], logprobs: list[Logprobs | None]
+    ) -> None:
         """Keep the samples for as long as each was drawn behind the right tokens."""
-        produced: list[int] = []
-        for token, logprobs in samples:
+        for at, token in enumerate(tokens):
             if token < 0:
                 answer.job.error = BROKEN_LOGITS
                 break
-            answer.append(token, logprobs)
-            produced.append(token)
-            if answer.finish_reason:
+            answer.append(token, logprobs[at])
+            self.counters.decode_tokens += 1
+            if answer.finished:
                 self._finish(answer, answer.job)
                 break
-            if len(produced) > len(draft) or token != draft[len(produced) - 1]:
+            if at == len(draft) or token != draft[at]:
                 break
             answer.computed += 1
             self.counters.accepted_tokens += 1
-        self.counters.decode_tokens += len(produced)
 
     def _read(self, readers: list[Reader], hidden: Tensor) -> list[float]:
         """The logprob of each reader's choices, joined."""
@@ -171,30 +170,33 @@ class Core:
                 if span.stop == len(branch.tokens):
                     self._finish(branch, branch.job)
 
-    def _report(self, served: list[tuple[Span[Sequence], Answer | Branch]], row_s: float) -> list[Output]:
-        news: dict[int, Job] = {}
-        for span, sequence in served:
-            job = sequence.job
-            job.busy_s += (span.stop - span.start) * row_s
-            if not (isinstance(sequence, Answer) and span.start >= sequence.job.settings.prompt_tokens):
-                self.counters.prefill_tokens += span.stop - span.start - len(span.draft)
-            if (job.stream or job.done) and job.id in self._jobs:
-                news[job.id] = job
-        outputs = [output for job in news.values() for output in (self._end(job) if job.done else [job.report()])]
-        return [output for output in outputs if output.done or output.chunks]
+    def _report(self, jobs: Iterable[Job]) -> list[Report]:
+        reports: list[Report] = []
+        for job in jobs:
+            if job.id in self._jobs:
+                reports += self._end(job) if job.done else [job.report()]
+        return reports
 
     def _finish(self, sequence: Sequence, job: Job) -> None:
         self.scheduler.remove(sequence)
         job.unfinished -= 1
 
-    def _end(self, job: Job, aborted: bool = False) -> list[Output]:
+    def _end(self, job: Job, aborted: bool = False) -> list[Report]:
         if any(map(self.scheduler.is_suspended, job.sequences)):
             self._ending[job.id] = aborted
             return []
         del self._jobs[job.id]
-        for sequence in job.sequences if job.unfinished else ():
-            self.scheduler.remove(sequence)
+        if job.unfinished:
+            self._lineup = Lineup()  # some may have had seats
+            for sequence in job.sequences:
+                self.scheduler.remove(sequence)
         for sequence in job.sequences:
             if self._speculator and isinstance(sequence, Answer):
                 self._speculator.retire(sequence)
         return [job.report(aborted)]
+
+
+def _prefilled(seat: Seat) -> int:
+    span, sequence = seat.pair
+    decodes = isinstance(sequence, Answer) and span.start >= sequence.job.settings.prompt_tokens
+    return 0 if decodes else span.stop - span.start - len(span.draft)

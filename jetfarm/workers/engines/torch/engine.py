@@ -1,6 +1,6 @@
-"""The torch engine's threads: three that tokenise, and one that steps.
+"""The torch engine's threads: three that tokenise, one that steps, and one that writes the text.
 
-submit ──▶ tokenising ──▶ inbox ──▶ Core.step ──▶ outbox ──▶ outputs
+submit ──▶ tokenising ──▶ inbox ──▶ Core.step ──▶ Reporter ──▶ outbox ──▶ outputs
 
 An interactive job also rings the alarm, so that the step in progress looks at the inbox.
 """
@@ -26,8 +26,9 @@ from jetfarm.workers.engines.encoder import PIECE_CHARS
 from jetfarm.workers.engines.interface import Capacity, EngineFailed, EngineOptions, Misconfigured, Output, Request
 from jetfarm.workers.engines.outbox import Outbox
 from jetfarm.workers.engines.prompts import PromptBuilder, size_of
-from jetfarm.workers.engines.torch.job import Job
+from jetfarm.workers.engines.torch.job import Job, Report
 from jetfarm.workers.engines.torch.pages import PAGE_TOKENS
+from jetfarm.workers.engines.torch.reporter import Reporter
 from jetfarm.workers.engines.torch.scheduler import URGENT
 from jetfarm.workers.engines.torch.scoring import ScoreJob
 
@@ -50,6 +51,7 @@ class TorchEngine:
         self._capacity = self._parts.capacity
         self._vocabulary = Vocabulary(self._parts.tokenizer.backend_tokenizer)
         self._outbox = Outbox()
+        self._reporter = Reporter(self._outbox)
         self._closed = False
         self._lock = threading.Lock()
         self._arriving: dict[int, bool] = {}  # requests that the core has yet to see, and whether each was aborted
@@ -57,7 +59,7 @@ class TorchEngine:
         # Nobody else waits behind a huge prompt, and an interactive job waits behind no other kind.
         self._lanes = self._huge_lane, self._urgent_lane, self._other_lane = Lane(), Lane(), Lane()
         self._arrivals = itertools.count()
-        self._threads = [threading.Thread(target=self._run, name="jetfarm-engine", daemon=True)]
+        self._threads = [threading.Thread(target=self._run, name="jetfarm-engine", daemon=True), self._reporter.thread]
         for lane in self._lanes:
             builder = PromptBuilder(self._parts.tokenizer, self._parts.bounds)
             builder.warm_up()
@@ -92,7 +94,9 @@ class TorchEngine:
         """Stop after the step in progress. Unfinished requests get no output."""
         atexit.unregister(self.close)
         self._closed = True
-        self._outbox.fail(EngineFailed("The engine was closed."))
+        failure = EngineFailed("The engine was closed.")
+        self._outbox.fail(failure)
+        self._reporter.stop(failure)
         self._inbox.put(None)
         for lane in self._lanes:
             lane.put((-1, next(self._arrivals), None))
@@ -131,47 +135,48 @@ class TorchEngine:
             torch.set_num_threads(self._parts.threads)
             with torch.inference_mode():
                 while not self._closed:
-                    self._publish(self._receive(wait=self._core.scheduler.idle))
+                    if reports := self._receive(wait=self._core.scheduler.idle):
+                        self._publish(reports)
                     if not self._core.scheduler.idle:
                         self._publish(self._core.step())
         except Exception as error:
             log.exception("The engine failed")
-            self._outbox.fail(EngineFailed(f"The engine failed: {error!r}. Restart the worker."))
+            self._reporter.stop(EngineFailed(f"The engine failed: {error!r}. Restart the worker."))
 
     def _interrupt(self) -> None:
         """Runs in the middle of a step."""
         self._core.suspend()
         self._publish(self._receive(wait=False))
-        while (outputs := self._core.interject()) is not None:
-            self._publish(outputs)
+        while (reports := self._core.interject()) is not None:
+            self._publish(reports)
             self._publish(self._receive(wait=False))
 
-    def _receive(self, wait: bool) -> list[Output]:
-        outputs: list[Output] = []
+    def _receive(self, wait: bool) -> list[Report]:
+        reports: list[Report] = []
         self._alarm.silence()
         while wait or not self._inbox.empty():
             message, wait = self._inbox.get(), False
             if isinstance(message, int):
-                outputs += self._core.abort(message)
+                reports += self._core.abort(message)
             elif message is not None:
                 with self._lock:
                     aborted = self._arriving.pop(message.id if isinstance(message, Job) else message.request_id, False)
                 if isinstance(message, Job):
-                    outputs += self._core.add(message) + (self._core.abort(message.id) if aborted else [])
+                    reports += self._core.add(message) + (self._core.abort(message.id) if aborted else [])
                 else:
-                    outputs.append(message)
-        return outputs
+                    self._outbox.put([message])
+        return reports
 
-    def _publish(self, outputs: list[Output]) -> None:
+    def _publish(self, reports: list[Report]) -> None:
         """The capacity first, so that whoever sees an output sees its effect."""
         scheduler = self._core.scheduler
         self._capacity = dataclasses.replace(
             self._capacity,
             kv_used_tokens=min(scheduler.pool.held * PAGE_TOKENS, self._capacity.kv_tokens),
             preemptions=scheduler.preemptions,
-            **dataclasses.asdict(self._core.counters),
+            **vars(self._core.counters),
         )
-        self._outbox.put(outputs)
+        self._reporter.put(reports, stepping=not scheduler.idle)
 
 
 def _assemble(options: EngineOptions) -> "Parts":

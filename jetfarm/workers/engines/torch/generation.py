@@ -1,12 +1,12 @@
 """A chat or completion job: a sequence for each of its choices."""
 
 import secrets
+from collections import deque
 from collections.abc import Collection
 
-from jetfarm.protocol.bodies import Generation
-from jetfarm.protocol.results import FinishReason
+from jetfarm.protocol.bodies import ChatBody, Generation
 from jetfarm.workers.engines.choices import MISMATCHED_LOG, ChoiceWriter, Logprobs
-from jetfarm.workers.engines.detokenizer import Vocabulary
+from jetfarm.workers.engines.detokenizer import Detokenizer, Vocabulary
 from jetfarm.workers.engines.interface import Output, Request
 from jetfarm.workers.engines.prompts import Prompt
 from jetfarm.workers.engines.torch.job import Job
@@ -20,49 +20,84 @@ class GenerationJob(Job):
     ) -> None:
         super().__init__(request, len(prompt.tokens), len(prompt.tokens))
         self.settings = Settings(body, len(prompt.tokens), end_tokens)
+        self.max_tokens = prompt.max_tokens
         self.noise_key = mix(0, secrets.randbits(64) if body.seed is None else body.seed)
+        self._writers: list[ChoiceWriter] = []  # also of choices that need no more tokens, but owe some text
         self._answers: list[Answer] = []
         logged = {choice.index: choice for choice in request.resume}
         for index in range(body.n):
             earlier = logged.get(index)
             if earlier is None or earlier.finish_reason is None:
                 writer = ChoiceWriter(index, body, prompt.max_tokens, vocabulary, end_tokens)
+                self._writers.append(writer)
                 if earlier is not None and not writer.replay(earlier):
                     self.error = MISMATCHED_LOG
-                tokens = prompt.tokens + earlier.token_ids if earlier else prompt.tokens
-                self._answers.append(Answer(self, request, index, tokens, writer))
-        self.sequences = [answer for answer in self._answers if not answer.finish_reason]
+                if not writer.finish_reason:
+                    tokens = prompt.tokens + earlier.token_ids if earlier else prompt.tokens
+                    self._answers.append(Answer(self, request, index, tokens, writer, vocabulary))
+        self.sequences = list(self._answers)
         self.unfinished = len(self.sequences)
 
-    def _add_answer(self, output: Output) -> None:
-        for answer in self._answers:
-            if output.aborted and not answer.finish_reason:
-                answer.writer.finish("cancelled")
-            if chunk := answer.writer.take_chunk():
+    def _add_answer(self, output: Output, lengths: list[int]) -> None:
+        for answer, length in zip(self._answers, lengths, strict=True):
+            answer.write(length)
+        for writer in self._writers:
+            if output.aborted and not writer.finish_reason:
+                writer.finish("cancelled")
+            if chunk := writer.take_chunk():
                 output.chunks.append(chunk)
 
 
 class Answer(Sequence):
-    """One choice."""
+    """One choice. It knows only where it ends, and its writer follows behind with the text."""
 
     def __init__(
-        self, job: GenerationJob, request: Request, index: int, tokens: list[int], writer: ChoiceWriter
+        self,
+        job: GenerationJob,
+        request: Request,
+        index: int,
+        tokens: list[int],
+        writer: ChoiceWriter,
+        vocabulary: Vocabulary,
     ) -> None:
         super().__init__(request.tenant, request.priority, tokens, len(tokens) - 1)
+        settings, body = job.settings, job.settings.body
         self.job = job
-        self.writer = writer
         self.noise_key = mix(job.noise_key, index)
-        self.greedy = job.settings.body.temperature == 0
+        self.knobs = settings.knobs(self.noise_key)
+        self.greedy = body.temperature == 0
+        self.finished = False
+        # Unless it is watched, a token that neither ends it nor is its last may bypass `append`.
+        self.watched = bool(body.stop_strings) or settings.alternatives is not None
+        self._writer = writer
+        self._logprobs: deque[Logprobs] | None = None if settings.alternatives is None else deque()  # not written yet
+        self._text = None  # its own reading of the text, since a stop string must end it in that very step
+        if body.stop_strings:
+            self._text = Detokenizer(vocabulary, body.stop_strings, opening=isinstance(body, ChatBody))
+            for token in tokens[settings.prompt_tokens :]:
+                self._text.add(token, may_stop=False)
 
     @property
     def tokens_left(self) -> int:
-        return self.writer.tokens_left
-
-    @property
-    def finish_reason(self) -> FinishReason | None:
-        return self.writer.finish_reason
+        return self.job.max_tokens + self.job.settings.prompt_tokens - len(self.tokens)
 
     def append(self, token: int, logprobs: Logprobs | None = None) -> None:
+        settings = self.job.settings
         self.logits_from = len(self.tokens)
         self.tokens.append(token)
-        self.writer.append(token, logprobs)
+        if logprobs and self._logprobs is not None:
+            self._logprobs.append(logprobs)
+        generated = len(self.tokens) - settings.prompt_tokens
+        self.finished = token in settings.end_tokens or generated >= self.job.max_tokens
+        if self._text and not self.finished:
+            self._text.add(token, generated > settings.body.min_tokens)
+            self.finished = self._text.stopped
+
+    def write(self, length: int) -> None:
+        """Bring the writer up to the first `length` tokens."""
+        tokens = self.tokens[self.job.settings.prompt_tokens + self._writer.generated : length].tolist()
+        if self._logprobs is None:
+            self._writer.extend(tokens)
+        else:
+            for token in tokens:
+                self._writer.append(token, self._logprobs.popleft())

@@ -3,7 +3,7 @@
 import itertools
 from array import array
 from bisect import bisect_left, insort
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Generic, TypeVar
@@ -29,7 +29,7 @@ class Sequence:
 
 
 S = TypeVar("S", bound=Sequence)
-_rank = attrgetter("rank")
+_rank, _sequence = attrgetter("rank"), attrgetter("sequence")
 
 
 @dataclass(slots=True)
@@ -61,6 +61,8 @@ class Plan(Generic[S]):
     budget: int  # what is left for prefill and drafts; each sequence's first token is outside it
     rows_left: int  # for tokens of any kind but drafts
     spans: list[Span[S]] = field(default_factory=list)
+    carried: int = 0  # how many of them are the `steady` ones that `schedule` was given. They come first
+    drafted: list[Span[S]] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
     orphans: list[int] = field(default_factory=list)  # the pages that void spans write, held until the step ends
     admitting: bool = True  # until one sequence is refused, so that none overtakes it
@@ -109,9 +111,16 @@ class Scheduler(Generic[S]):
                 del queue[at]
                 self.pool.close(sequence.table, sequence.tokens, sequence.computed)
 
-    def schedule(self) -> Plan[S]:
-        """The next step. `commit` it before asking for another."""
+    def schedule(self, steady: Collection[Span[S]] = ()) -> Plan[S]:
+        """The next step. `commit` it before asking for another.
+
+        `steady` saves work and changes no decision. It holds spans for some running sequences, each of the one token
+        that its sequence lacks and has a page for. The plan takes all of them or none.
+        """
         plan = self._open = Plan(self._step_tokens, rows_left=self._step_tokens + self._slots)
+        carrying = bool(steady) and self._serves_all_running(len(steady))
+        if carrying and self.running[-1].rank[0] == URGENT:
+            self._carry(plan, steady)
         self._fill(plan, urgent=True)
         if plan.spans:
             if plan.prefilling and self._spend_head_start(plan):
@@ -119,6 +128,8 @@ class Scheduler(Generic[S]):
             plan.rows_left = self._short_rows
         self._head_start = _HEAD_START_STEPS
         urgent_spans = len(plan.spans)
+        if carrying and not plan.carried:
+            self._carry(plan, steady)
         self._fill(plan, urgent=False)
         plan.interruptible = len(plan.spans) > urgent_spans
         return plan
@@ -145,6 +156,7 @@ class Scheduler(Generic[S]):
         """Add guessed tokens to a span that ends its sequence, if that takes nothing from anyone."""
         draft = draft[: plan.budget]
         if self.pool.grow(span.sequence.table, span.stop + len(draft)):
+            plan.drafted.append(span)
             span.draft = draft
             span.stop += len(draft)
             plan.budget -= len(draft)
@@ -158,6 +170,25 @@ class Scheduler(Generic[S]):
                 span.sequence.computed = span.stop - len(span.draft)
         if plan is self._open:
             self._open, self._suspended, self._written, self.pool.hidden = None, {}, set(), ()
+
+    def _serves_all_running(self, steady: int) -> bool:
+        """Whether `_fill` would, in one pass, before it admits anyone and without preempting."""
+        first, last = self.running[0].rank, self.running[-1].rank
+        return (
+            len(self.running) <= self._slots
+            and len(self.running) - steady <= self.pool.available
+            and (first[0] == URGENT) == (last[0] == URGENT)
+            and not (self.waiting and self.waiting[0].rank < last)
+        )
+
+    def _carry(self, plan: Plan[S], steady: Collection[Span[S]]) -> None:
+        plan.spans += steady
+        plan.carried = len(steady)
+        plan.rows_left -= len(steady)
+        if len(steady) < len(self.running):
+            for sequence in itertools.filterfalse(set(map(_sequence, steady)).__contains__, self.running):
+                self._make_room(sequence)
+                self._serve(sequence, plan, admitted=False)
 
     def _fill(self, plan: Plan[S], urgent: bool) -> None:
         """Serve the running and the waiting together, by rank. Only those not served yet can be preempted."""

@@ -47,7 +47,7 @@ class ScoreJob(Job):
         if math.isnan(logprob):
             self.error = BROKEN_LOGITS
 
-    def _add_answer(self, output: Output) -> None:
+    def _add_answer(self, output: Output, lengths: list[int]) -> None:
         if self.done:
             previous = array("d")
             for index, common in self._order:

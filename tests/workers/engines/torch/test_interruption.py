@@ -35,14 +35,14 @@ class Stepper:
         self.core.add(self.engine._prepare(job, self.builder))
         return self.replies[job.id]
 
-    def take(self, outputs):
-        for output in outputs:
-            self.replies[output.request_id].outputs.append(output)
+    def take(self, reports):
+        for report in reports:
+            self.replies[report.job.id].outputs.append(report.write())
 
     def interject(self):
         self.core.suspend()
-        while (outputs := self.core.interject()) is not None:
-            self.take(outputs)
+        while (reports := self.core.interject()) is not None:
+            self.take(reports)
 
     @torch.inference_mode()
     def step(self, at_point=lambda number: None):
