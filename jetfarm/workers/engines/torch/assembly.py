@@ -8,19 +8,21 @@ import torch
 
 from jetfarm.workers.engines.interface import Capacity, EngineOptions, Misconfigured
 from jetfarm.workers.engines.prompts import Bounds
-from jetfarm.workers.engines.torch import memory, sizing
-from jetfarm.workers.engines.torch.batch import Batch
+from jetfarm.workers.engines.torch import memory, sizing, warm_up
 from jetfarm.workers.engines.torch.checkpoint import Checkpoint
 from jetfarm.workers.engines.torch.core import Core
-from jetfarm.workers.engines.torch.hardware import Hardware, choose_hardware
-from jetfarm.workers.engines.torch.pages import PAGE_TOKENS, PagePool, pages_for
+from jetfarm.workers.engines.torch.gpu.start import make_runners
+from jetfarm.workers.engines.torch.hardware import choose_hardware
+from jetfarm.workers.engines.torch.pages import PAGE_TOKENS, PagePool
 from jetfarm.workers.engines.torch.runner import Runner
 from jetfarm.workers.engines.torch.sampling import Sampler
-from jetfarm.workers.engines.torch.scheduler import Scheduler, Sequence, Span
-from jetfarm.workers.engines.torch.speculation import Controller
+from jetfarm.workers.engines.torch.scheduler import Scheduler, Sequence
+from jetfarm.workers.engines.torch.speculation.controller import Controller
+from jetfarm.workers.engines.torch.speculation.costs import CostCurve
+from jetfarm.workers.engines.torch.speculation.draft_model import PASS_ROWS, DraftModel
+from jetfarm.workers.engines.torch.speculation.loading import DraftCheckpoint
 from jetfarm.workers.engines.torch.speculator import Speculator
 
-_WARM_UP_ROWS = 48
 _TOUCHING_S = 1.5
 # Between two tokens of an interactive stream, other work runs for this many times the fixed cost of a step.
 _PACE = 8
@@ -42,32 +44,39 @@ def assemble(options: EngineOptions) -> Parts:
     hardware = choose_hardware(options)
     torch.set_num_threads(hardware.threads)
     checkpoint = Checkpoint(options.model)
-    parameters = checkpoint.count_parameters()
-    pages = sizing.cache_pages(options, checkpoint, hardware, parameters)
-    tokenizer, model = checkpoint.load_tokenizer(), checkpoint.load_model(hardware.dtype)
+    parameters, tokenizer = checkpoint.count_parameters(), checkpoint.load_tokenizer()
+    weight_bytes, small = hardware.weight_bytes(parameters), None
+    if options.draft_model is not None:
+        small = DraftCheckpoint.of(options, hardware, checkpoint, tokenizer, weight_bytes)
+    draft_weight_bytes, draft_kv_bytes = (small.weight_bytes, small.kv_bytes) if small else (0, 0)
+    pages = sizing.cache_pages(options, checkpoint, hardware, parameters, draft_weight_bytes + draft_kv_bytes)
+    draft = small.load(checkpoint.config.vocab_size) if small else None  # first, since it is quick to fail
+    model = checkpoint.load_model(hardware.dtype)
+    speculating, on_gpu = options.speculation == "auto", hardware.device.type == "cuda"
     step_tokens = sizing.step_tokens(hardware, parameters)
     with torch.inference_mode():
-        runner = Runner(model, checkpoint.shape, hardware, pages, step_tokens + options.slots)
+        max_rows, exact = step_tokens + options.slots, options.kv_cache_bytes is not None
+        (runner,), pages = make_runners([(model, checkpoint.shape)], hardware, pages, max_rows, exact)
         kv_tokens = (pages - 1) * PAGE_TOKENS  # a lone sequence needs one more page, for the source of a copy
         bounds = Bounds(model.config.vocab_size, model.config.max_position_embeddings, options.model)
         if kv_tokens < bounds.context_tokens:
             bounds = Bounds(bounds.vocabulary_size, kv_tokens, "this worker's KV cache")
         memory.return_freed()
         _touch_cache(runner, pages)
-        controller = _warm_up(runner, min(_WARM_UP_ROWS, bounds.context_tokens), hardware)
-    # Bounded, since a busy machine can spoil the warm-up's measure.
-    short_rows = max(_FEWEST_SHORT_ROWS, min(round(_PACE * controller.rows_per_step), step_tokens // 3))
+        measured_s = warm_up.measure(runner, min(step_tokens, bounds.context_tokens), on_gpu, detailed=speculating)
+        controller = _control(measured_s, draft, on_gpu) if speculating else None
+    short_rows = _short_rows(measured_s, step_tokens)
     scheduler: Scheduler[Sequence] = Scheduler(PagePool(pages), options.slots, step_tokens, short_rows)
-    speculator = Speculator(scheduler, controller) if options.speculation == "auto" else None
-    core = Core(scheduler, runner, Sampler(hardware.kernels, runner.alarm), speculator, _PACE * controller.step_s)
+    speculator = Speculator(scheduler, controller, runner.alarm, draft) if controller else None
+    core = Core(scheduler, runner, Sampler(hardware.kernels, runner.alarm), speculator, _PACE * measured_s[1])
     capacity = Capacity(
         kinds=("chat", "completion", "score"),
         context_tokens=bounds.context_tokens,
         slots=options.slots,
         kv_tokens=kv_tokens,
         dtype=str(hardware.dtype).removeprefix("torch."),
-        weight_bytes=hardware.weight_bytes(parameters),
-        kv_bytes=pages * checkpoint.shape.page_bytes(hardware.cache_dtype),
+        weight_bytes=weight_bytes + draft_weight_bytes,
+        kv_bytes=pages * checkpoint.shape.page_bytes(hardware.cache_dtype) + draft_kv_bytes,
     )
     ends = checkpoint.end_tokens(model, tokenizer)
     end_tokens = frozenset(token for token in ends if 0 <= token < bounds.vocabulary_size)
@@ -79,13 +88,13 @@ def _check(options: EngineOptions) -> None:
         raise Misconfigured(f"The speculation {options.speculation!r} is not one of: auto, off.")
     if options.slots < 1:
         raise Misconfigured(f"The number of slots is {options.slots}. Give 1 or more.")
-    for given, lack in (
-        (options.quantize, f"cannot quantise (--quantize {options.quantize})"),
-        (options.draft_model, f"takes no draft model (--draft-model {options.draft_model})"),
-        (options.arguments, f"takes no engine arguments ({', '.join(options.arguments)})"),
-    ):
-        if given:
-            raise Misconfigured(f"The torch engine {lack}. Leave that out, or use --engine vllm.")
+    if options.draft_model is not None and options.speculation == "off":
+        raise Misconfigured(f"--draft-model {options.draft_model} would go unused with --speculation off. Drop one.")
+    if options.arguments:
+        raise Misconfigured(
+            f"The torch engine takes no engine arguments ({', '.join(options.arguments)}). "
+            "Leave that out, or use --engine vllm."
+        )
 
 
 def _touch_cache(runner: Runner, pages: int) -> None:
@@ -96,19 +105,15 @@ def _touch_cache(runner: Runner, pages: int) -> None:
             runner.attention.touch(slice(number * piece, (number + 1) * piece))
 
 
-def _warm_up(runner: Runner, rows: int, hardware: Hardware) -> Controller:
-    """Run the model, and take the first measure of what a step and a row cost."""
+def _control(measured_s: dict[int, float], draft: DraftModel | None, on_gpu: bool) -> Controller:
+    if draft is None:
+        return Controller(CostCurve(measured_s))
+    passes_s = warm_up.measure(draft.runner, min(PASS_ROWS, draft.context_tokens), on_gpu, detailed=True)
+    return Controller(CostCurve(measured_s), CostCurve(passes_s))
 
-    def seconds(count: int) -> float:
-        sequence = Sequence("", 0, [0] * count, logits_from=0)
-        sequence.table.pages = list(range(pages_for(count)))
-        started_s = time.perf_counter()
-        for _, logits in runner.logits(runner.forward(Batch.of([Span(sequence, 0, count)], []))):
-            logits[0, 0].item()  # waits for a GPU
-        return time.perf_counter() - started_s
 
-    many_s, one_s = seconds(rows), seconds(1)
-    if many_s < 1:  # a first run is slow for reasons of its own, which a large model's arithmetic drowns
-        many_s, one_s = min(many_s, seconds(rows)), min(one_s, seconds(1))
-    row_s = max(many_s - one_s, many_s / 16) / rows
-    return Controller(one_s, row_s, free_rows=256 if hardware.device.type == "cuda" else 32)
+def _short_rows(measured_s: dict[int, float], step_tokens: int) -> int:
+    """Bounded, since a busy machine can spoil the warm-up's measure."""
+    rows = max(measured_s)
+    row_s = max(measured_s[rows] - measured_s[1], measured_s[rows] / 16) / rows
+    return max(_FEWEST_SHORT_ROWS, min(round(_PACE * measured_s[1] / row_s), step_tokens // 3))
