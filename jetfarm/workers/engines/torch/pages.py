@@ -65,6 +65,11 @@ class PagePool:
     def available(self) -> int:
         return self.size - len(self._holders)
 
+    def cached(self, tenant: str, tokens: Tokens, limit: int) -> int:
+        """How many tokens `open` would share."""
+        shared, _, extra = self._match(tenant, tokens, limit)
+        return len(shared) * PAGE_TOKENS + extra
+
     def open(self, table: PageTable, tokens: Tokens, limit: int, spare: int = 0) -> tuple[int, Copy | None] | None:
         """Give an empty table pages for all the tokens, sharing up to `limit` of them.
 

@@ -38,8 +38,17 @@ def engine(start):
 
 @pytest.fixture
 def always_drafting(monkeypatch):
-    """Takes the machine's speed out of the decision to draft."""
-    monkeypatch.setattr("jetfarm.workers.engines.torch.speculation.Controller.break_even", lambda *_: 0.0)
+    """Takes the machine's speed out of the decision to draft: rows and the draft model cost next to nothing."""
+    from jetfarm.workers.engines.torch.speculation.controller import Controller
+
+    class Flat:
+        def __init__(self, seconds):
+            self.row_s, self.seconds, self.observe = seconds / 1e9, lambda rows: seconds, lambda *_: None
+
+    def control(measured_s, draft, on_gpu):
+        return Controller(Flat(1e6), Flat(1e-3) if draft else None)
+
+    monkeypatch.setattr("jetfarm.workers.engines.torch.assembly._control", control)
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""Speculation: two drafters, and the controller that decides what is worth drafting."""
