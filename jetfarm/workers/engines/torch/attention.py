@@ -1,5 +1,6 @@
 """The KV cache and attention over it: a torch reference for any device, and the native kernel for CPUs."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,12 +12,13 @@ from torch import Tensor
 
 from jetfarm.workers.engines.torch.batch import Batch, Ints, ranges
 from jetfarm.workers.engines.torch.memory import lazy_zeros
-from jetfarm.workers.engines.torch.native import TILE_ROWS, Kernels, Kind, Op, OpList, Step
+from jetfarm.workers.engines.torch.native import MAX_TASK_QUERIES, TILE_ROWS, Kernels, Kind, Op, OpList, Step
 from jetfarm.workers.engines.torch.pages import PAGE_TOKENS
 
 # Bounds the reference's temporaries. Each group gathers its keys anew, so a GPU, which has the room, gets larger ones.
 _GROUP_NUMBERS = 1 << 23
 _GPU_GROUP_NUMBERS = 1 << 27
+_TASK_SCORES = 1 << 16  # so that they stay in L2
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,17 +136,14 @@ class NativeAttention(Attention):
     def step_for(self, counts: Ints) -> Step:
         """The batch, with attention for only that many of each span's last rows."""
         batch, shape = self.batch, self.shape
-        group = shape.heads // shape.kv_heads
-        stops = (batch.first_rows + batch.counts) * group
-        tile_counts = -(-counts * group // TILE_ROWS)
-        spans = np.repeat(np.arange(len(counts)), tile_counts)
-        firsts = (stops - counts * group)[spans] + ranges(np.zeros_like(counts), tile_counts) * TILE_ROWS
-        columns = (firsts, np.minimum(TILE_ROWS, stops[spans] - firsts), batch.table_starts[spans])
+        readers = (ranges(batch.first_rows + batch.counts - counts, counts), np.repeat(batch.table_starts, counts))
+        longest = int(batch.positions.max()) + 1
         return Step(
             rows=len(batch.tokens),
-            tile_count=len(spans),
+            reader_count=len(readers[0]),
+            task_queries=self._task_queries(len(readers[0]), longest),
             copy_count=len(batch.copies),
-            longest=int(batch.positions.max()) + 1,
+            longest=longest,
             heads=shape.heads,
             kv_heads=shape.kv_heads,
             head_dim=shape.head_dim,
@@ -152,9 +151,16 @@ class NativeAttention(Attention):
             positions=batch.positions,
             slots=batch.slots,
             tables=batch.tables,
-            tiles=np.stack(columns, axis=1).astype(np.int32),
+            readers=np.stack(readers, axis=1).astype(np.int32),
             copies=batch.copies,
         )
+
+    def _task_queries(self, rows: int, longest: int) -> int:
+        """How many queries read a prefix together: many, but every thread needs tasks, and their scores must fit."""
+        spread = rows * self.shape.heads // (4 * self._kernels.threads)
+        most = max(TILE_ROWS, min(MAX_TASK_QUERIES, spread, _TASK_SCORES // longest))
+        whole = math.lcm(TILE_ROWS, self.shape.heads // self.shape.kv_heads)  # both tiles and rows, where it can
+        return most - most % (whole if whole <= most else TILE_ROWS)
 
     def ops(
         self, layer: int, projected: Tensor, queries: Tensor, output: Tensor, scale: float, **norms: Any

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -13,6 +13,7 @@ from jetfarm.workers.engines.torch import native
 log = logging.getLogger(__name__)
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_BYTES = {"int8": 1.0, "int4": 0.5625}  # for each weight, its share of the scales included
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,8 +26,16 @@ class Hardware:
     quantize: str | None = None  # of the linear layers: int8 or int4
 
     def weight_bytes(self, parameters: int) -> int:
-        """About what a model takes once it is packed."""
-        return parameters * self.dtype.itemsize
+        """At most what a model takes once it is packed. An embedding and a head can be a third of a small one."""
+        size = self.dtype.itemsize
+        return (
+            parameters * size if not self.quantize else round(parameters * (0.8 * _BYTES[self.quantize] + 0.2 * size))
+        )
+
+    @property
+    def can_quantize(self) -> bool:
+        """Whether the CPU's kernels have fast integer products."""
+        return self.kernels is not None and self.kernels.variant not in native.WITHOUT_BYTE_PRODUCTS
 
     @property
     def cache_dtype(self) -> torch.dtype:
@@ -34,6 +43,26 @@ class Hardware:
 
 
 def choose_hardware(options: EngineOptions) -> Hardware:
+    hardware = replace(_find_hardware(options), quantize=options.quantize)
+    if options.quantize is None:
+        return hardware
+    if options.quantize not in _BYTES:
+        raise Misconfigured(
+            f"The torch engine cannot quantise to {options.quantize!r}. Use int8 or int4, or else --engine vllm."
+        )
+    if hardware.device.type == "cpu" and not hardware.can_quantize:
+        lack = (
+            "this CPU has no fast products of bytes (AVX2, or Arm's dot product). Leave it out"
+            if hardware.kernels
+            else "jetfarm's CPU kernels are not built. Install a C compiler, then reinstall jetfarm"
+        )
+        raise Misconfigured(f"Cannot honour --quantize {options.quantize}: {lack}.")
+    if hardware.device.type == "cpu" and hardware.dtype == torch.float16:
+        raise Misconfigured(f"On a CPU, --quantize {options.quantize} needs --dtype auto, float32 or bfloat16.")
+    return hardware
+
+
+def _find_hardware(options: EngineOptions) -> Hardware:
     if options.threads is not None and options.threads < 1:
         raise Misconfigured(f"The number of threads is {options.threads}. Give 1 or more.")
     device, flags = _device(options.device), host.cpu_flags()

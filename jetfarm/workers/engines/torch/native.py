@@ -13,9 +13,12 @@ import torch
 
 from jetfarm.workers.engines.torch.alarm import Alarm
 
-VARIANTS = ("avx512_bf16", "avx512", "avx2", "neon", "plain")  # fastest first
+VARIANTS = ("avx512_bf16", "avx512_vnni", "avx512", "avx2", "neon_dot", "neon", "plain")  # fastest first
+WITHOUT_BYTE_PRODUCTS = ("neon", "plain")  # where quantised products are slower than float32
 TILE_ROWS = 6
 MAX_HEAD_DIM = 512
+MAX_TASK_QUERIES = 48
+BLOCK, GROUP = 64, 32
 _COUNTER_BYTES = 64
 
 
@@ -29,6 +32,21 @@ class Kind(enum.IntEnum):
     ATTEND = 6
     PICK = 7
     LOG_TOTAL = 8
+    QUANTISE = 9
+
+
+class Format(enum.IntEnum):
+    AS_STORED = 0
+    NARROW = 1
+    INT8 = 2
+    INT4 = 3
+
+
+_WORK = {
+    **dict.fromkeys((Kind.LINEAR, Kind.LINEAR_ADD, Kind.LINEAR_GATED, Kind.QUANTISE), "products"),
+    **dict.fromkeys((Kind.STORE, Kind.COPY, Kind.ATTEND), "attention"),
+    Kind.NORM: "other",
+}  # the rest is sampling
 
 
 class _Arguments(ctypes.Structure):
@@ -56,16 +74,16 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 class Op(_Arguments):
     _fields_ = (
-        *_fields(c_int64, "kind inputs outputs window"),
-        *_fields(c_void_p, "input output weight bias q_norm k_norm cache"),
+        *_fields(c_int64, "kind inputs outputs window format"),
+        *_fields(c_void_p, "input output weight bias scales q_norm k_norm cache"),
         *_fields(c_float, "epsilon scale cap"),
     )
 
 
 class Step(_Arguments):
     _fields_ = (
-        *_fields(c_int64, "rows tile_count copy_count longest heads kv_heads head_dim pages"),
-        *_fields(c_void_p, "positions slots tables tiles copies cos sin temperatures noise_keys"),
+        *_fields(c_int64, "rows reader_count task_queries copy_count longest heads kv_heads head_dim pages"),
+        *_fields(c_void_p, "positions slots tables readers copies cos sin temperatures noise_keys"),
     )
 
 
@@ -89,7 +107,7 @@ def _library() -> ctypes.CDLL | None:
         return None
     library.jetfarm_kernels.argtypes, library.jetfarm_kernels.restype = (c_char_p, c_int), c_void_p
     library.jetfarm_panel_columns.argtypes = (c_void_p,)
-    run.argtypes = (c_void_p, c_void_p, c_int, c_void_p, c_int, c_void_p, c_void_p, c_void_p)
+    run.argtypes = (c_void_p, c_void_p, c_int, c_void_p, c_int, c_void_p, c_void_p, c_void_p, c_void_p)
     return library
 
 
@@ -121,23 +139,32 @@ class Kernels:
         self.panel_columns: int = library.jetfarm_panel_columns(self._table)
         self.alarm = Alarm()
         self._run = library.jetfarm_run_ops
-        self._threads = threads
+        self.threads = threads
+        self._spent_ns = (c_int64 * len(Kind))()
         self._parallel = _openmp() if openmp else None
+
+    def seconds(self) -> dict[str, float]:
+        """The time so far, by kind of work."""
+        spent = dict.fromkeys(("products", "attention", "sampling", "other"), 0.0)
+        for kind in Kind:
+            spent[_WORK.get(kind, "sampling")] += self._spent_ns[kind] / 1e9
+        return spent
 
     def run(self, ops: OpList | Op, step: Step) -> None:
         """Run ops in order, on every thread, without the GIL. An armed alarm is heard between any two tasks."""
         array, count = (ops.array, len(ops.ops)) if isinstance(ops, OpList) else (ops, 1)
-        counters = ctypes.create_string_buffer(count * (self._threads + 1) * _COUNTER_BYTES)
+        counters = ctypes.create_string_buffer(count * (self.threads + 1) * _COUNTER_BYTES)
         signals = ctypes.byref(self.alarm.signals) if self.alarm.armed else None
         while status := self._run(
             self._table,
             ctypes.byref(array),
             count,
             ctypes.byref(step),
-            self._threads,
+            self.threads,
             self._parallel,
             counters,
             signals,
+            self._spent_ns,
         ):
             if status < 0:
                 raise MemoryError("no memory for the kernels' scratch space")

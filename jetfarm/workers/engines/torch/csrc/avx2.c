@@ -12,7 +12,7 @@
 #define VARIANT avx2_kernels
 #define LANES 8
 #define WIDTH 2
-#define BFLOAT16_DOT 0
+#define AVX2 1
 #include "kernels.h"
 
 #ifdef __clang__

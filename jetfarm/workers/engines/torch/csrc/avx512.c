@@ -12,7 +12,7 @@
 #define VARIANT avx512_kernels
 #define LANES 16
 #define WIDTH 4
-#define BFLOAT16_DOT 0
+#define AVX512 1
 #include "kernels.h"
 
 #ifdef __clang__

@@ -3,13 +3,14 @@
  *     VARIANT         the name of the table to define
  *     LANES           floats in a vector
  *     WIDTH           vectors across a tile; TILE_ROWS x WIDTH sums and their operands must fit the registers
- *     BFLOAT16_DOT    whether vdpbf16ps may be used
+ *
+ * and, as 1, whichever instructions may be used: AVX2, AVX512, VNNI, BFLOAT16_DOT or NEON_DOT.
  */
 #include "vectors.h"
 
 #include "sampling.h"
 
-enum { PANEL = WIDTH * LANES, TASK_ROWS = 8, BLOCK_BYTES = 400 * 1024 };
+enum { PANEL = WIDTH * LANES, TASK_ROWS = 8, ROWS_BYTES = 400 * 1024, WIDENED_TILES = 8 };
 
 #define CLEAR(sums, rows)                                                                                              \
     UNROLLED for (int i = 0; i < rows; i++) { UNROLLED for (int j = 0; j < WIDTH; j++) sums[i][j] = (vec){0}; }
@@ -25,55 +26,34 @@ enum { PANEL = WIDTH * LANES, TASK_ROWS = 8, BLOCK_BYTES = 400 * 1024 };
     default: function(6, __VA_ARGS__);                                                                                 \
     }
 
-/* The pages that one tile of queries reads, and those that the next tile adds to them. */
+/* A task of a matrix product. While it runs it fetches from `ahead`, so many bytes further at each turn. */
 typedef struct {
-    const word *cache;
-    const int32_t *table;
-    int64_t pages, page_words, padded, stride;
-    const int32_t *coming;
-    int64_t halves_coming, halves_fetched;
-} View;
+    vec sums[TILE_ROWS][WIDTH];
+    const word *input, *weight;
+    const float *scales;
+    const char *ahead;
+    int64_t words, blocks, ahead_step; /* `words` are between two rows of the input */
+} Tile;
+
+/* Many tiles share the cost of making a narrow panel float32. The sums are the same either way. */
+static const word *widen_panel(Scratch *scratch, const word *panel, int64_t depth) {
+    float *to = scratch->memory;
+    for (int64_t k = 0; k < depth && scratch->widened != panel; k++, to += 2 * PANEL) {
+        UNROLLED for (int j = 0; j < PANEL; j += LANES) {
+            vec words = load(panel + k * PANEL + j);
+            store(to + j, half_of(words, 0));
+            store(to + PANEL + j, half_of(words, 1));
+        }
+    }
+    scratch->widened = panel;
+    return scratch->memory;
+}
 
 INLINE void fetch(const void *start, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch((const char *)start + at, 0, 3);
 }
 
-/* Decoding is bound by memory, so each half of a page that a tile reads, it fetches one more during the sums: of the
- * next tile's pages while any are left, or else `otherwise`, which it will soon read itself. */
-INLINE const word *next_to_fetch(View *view, const word *otherwise) {
-    if (view->halves_fetched == view->halves_coming) return otherwise;
-    int64_t half = view->halves_fetched++;
-    return view->cache + view->coming[half / 2] * view->page_words + half % 2 * (view->page_words / 2);
-}
-
-INLINE int64_t first_seen(const Op *op, int64_t position) {
-    return op->window && position >= op->window ? position - op->window + 1 : 0;
-}
-
-/* Neighbouring sequences often start with the same pages, which are in the CPU's cache already. */
-INLINE void find_coming(View *view, const Op *op, const Step *step, const Tile *tile) {
-    const Tile *next = tile + 1;
-    if (next == step->tiles + step->tile_count || next->table == tile->table) return;
-    int64_t position = step->positions[next->first_query / (step->heads / step->kv_heads)];
-    int64_t page = first_seen(op, position) / PAGE_TOKENS, stop = position / PAGE_TOKENS + 1;
-    const int32_t *own = step->tables + tile->table, *coming = step->tables + next->table;
-    while (page < stop && own + page < view->table + view->pages && own[page] == coming[page]) page++;
-    view->coming = coming + page;
-    view->halves_coming = 2 * (stop - page);
-    /* A first touch of each page has the CPU look their addresses up side by side. */
-    for (int64_t end = least(stop, page + 32); page < end; page++)
-        __builtin_prefetch(view->cache + coming[page] * view->page_words, 0, 2);
-}
-
 INLINE int64_t padded_dim(const Step *step) { return (step->head_dim + 15) / 16 * 16; }
-
-INLINE const word *key_vector(const View *view, uint64_t number) {
-    return view->cache + view->table[number * LANES / PAGE_TOKENS] * view->page_words + number * LANES % PAGE_TOKENS;
-}
-
-INLINE const word *page_values(const View *view, int64_t page) {
-    return view->cache + view->table[page] * view->page_words + view->page_words / 2;
-}
 
 /* cap * tanh(score / cap). Near 0 the exponential form cancels, so a series serves there. */
 INLINE void cap_scores(float *scores, int64_t count, float cap) {
@@ -116,6 +96,9 @@ INLINE void place_head(float *to, const float *from, const float *norm, const Op
     }
 }
 
+#include "integers.h"
+#include "sharing.h"
+
 #define STORED float
 #define PER_WORD 1
 #define TYPED(name) name##_float32
@@ -126,4 +109,13 @@ INLINE void place_head(float *to, const float *from, const float *norm, const Op
 #define TYPED(name) name##_bfloat16
 #include "typed.h"
 
-const Kernels VARIANT[2] = {{PANEL, count_float32, run_float32}, {PANEL, count_bfloat16, run_bfloat16}};
+static size_t scratch_bytes(const Op *op, const Step *step) {
+    if (op->kind == ATTEND) return attention_bytes(step);
+    if (op->kind == QUANTISE) return rotated_inputs(op) * sizeof(float);
+    return op->format == NARROW && step->rows >= WIDENED_TILES * TILE_ROWS ? op->inputs * PANEL * sizeof(float) : 0;
+}
+
+const Kernels VARIANT[2] = {
+    {PANEL, scratch_bytes, count_float32, run_float32},
+    {PANEL, scratch_bytes, count_bfloat16, run_bfloat16},
+};

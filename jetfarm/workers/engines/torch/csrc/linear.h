@@ -4,10 +4,10 @@
  * never depends on the other rows, or on the number of threads.
  */
 
-INLINE void TYPED(finish_linear)(const Op *op, vec sums[WIDTH], int64_t row, int64_t panel) {
-    if (op->bias) {
-        UNROLLED for (int j = 0; j < WIDTH; j++) sums[j] += load(op->bias + panel * PANEL + j * LANES);
-    }
+INLINE void TYPED(finish_row)(const Op *op, const vec *from, int64_t row, int64_t panel) {
+    vec sums[WIDTH];
+    UNROLLED for (int j = 0; j < WIDTH; j++)
+        sums[j] = op->bias ? from[j] + load(op->bias + panel * PANEL + j * LANES) : from[j];
     if (op->kind == LINEAR_GATED) {
         UNROLLED for (int j = 0; j < WIDTH / 2; j++) {
             int64_t column = panel * (PANEL / 2) + j * LANES;
@@ -23,43 +23,85 @@ INLINE void TYPED(finish_linear)(const Op *op, vec sums[WIDTH], int64_t row, int
     }
 }
 
-INLINE void TYPED(linear_tile)(const int rows, const Op *op, int64_t row, int64_t panel, const char *ahead,
-                               int64_t ahead_step) {
-    int64_t words = op->inputs / PER_WORD;
-    const word *input = (const word *)op->input + row * words;
-    const word *weight = (const word *)op->weight + panel * words * PANEL;
+INLINE void TYPED(multiply)(const int rows, const int narrow, Tile *tile) {
+    const word *weight = tile->weight;
+    const char *ahead = tile->ahead;
     vec sums[TILE_ROWS][WIDTH];
     CLEAR(sums, rows);
-    int gated = op->kind == LINEAR_GATED;
-    int64_t size = gated ? sizeof(STORED) : sizeof(float), columns = gated ? PANEL / 2 : PANEL;
-    UNROLLED for (int i = 0; i < rows; i++)
-        fetch((char *)op->output + ((row + i) * op->outputs + panel * columns) * size, columns * size);
-    for (int64_t k = 0; k < words; k++, weight += PANEL, ahead += ahead_step) {
-        vec weights[WIDTH];
-        UNROLLED for (int j = 0; j < WIDTH; j++) weights[j] = load(weight + j * LANES);
+    for (int64_t k = 0; k < tile->words; k += 1 + narrow, weight += PANEL, ahead += tile->ahead_step) {
         __builtin_prefetch(ahead, 0, 2);
-        TYPED(accumulate)(rows, sums, input + k, words, weights);
+        UNROLLED for (int upper = 0; upper <= narrow; upper++) {
+            vec weights[WIDTH];
+            if (upper) __asm__("" : "+r"(weight)); /* load them again, as there is no register to keep them in */
+            UNROLLED for (int j = 0; j < WIDTH; j++)
+                weights[j] = narrow ? half_of(load(weight + j * LANES), upper) : load(weight + j * LANES);
+            TYPED(accumulate)(rows, sums, tile->input + k + upper, tile->words, weights);
+        }
     }
-    UNROLLED for (int i = 0; i < rows; i++) TYPED(finish_linear)(op, sums[i], row + i, panel);
+    UNROLLED for (int i = 0; i < rows; i++) { UNROLLED for (int j = 0; j < WIDTH; j++) tile->sums[i][j] = sums[i][j]; }
 }
+
+APART void TYPED(stored_tile)(int rows, Tile *tile) { WITH_CONSTANT_ROWS(rows, TYPED(multiply), 0, tile); }
+
+#if PER_WORD == 1
+APART void narrow_tile(int rows, Tile *tile) { WITH_CONSTANT_ROWS(rows, multiply_float32, 1, tile); }
+#endif
 
 static int64_t TYPED(panel_count)(const Op *op) {
     return ceil_div(op->outputs, op->kind == LINEAR_GATED ? PANEL / 2 : PANEL);
 }
 
-/* Tasks go by block of rows, then panel, then tile: a block stays in L2 while the weights stream past it. */
-static void TYPED(linear)(const Op *op, const Step *step, int64_t task) {
-    int64_t tiles = ceil_div(step->rows, TILE_ROWS), panels = TYPED(panel_count)(op);
-    int64_t row_bytes = op->inputs * sizeof(STORED), fitting = BLOCK_BYTES / (TILE_ROWS * row_bytes);
-    int64_t block_tiles = ceil_div(tiles, ceil_div(tiles, fitting < 16 ? 16 : fitting));
-    int64_t first_tile = task / (block_tiles * panels) * block_tiles;
-    int64_t height = least(block_tiles, tiles - first_tile), within = task - first_tile * panels;
-    int64_t panel = within / height, tile = within % height, row = (first_tile + tile) * TILE_ROWS;
+/* Words of a panel, for each of its columns. */
+INLINE int64_t TYPED(panel_depth)(const Op *op) {
+    if (op->format == INT4) return rotated_inputs(op) / BLOCK * INT4_BLOCK_WORDS;
+    return op->format == INT8 ? rotated_inputs(op) / 4 : op->inputs / (op->format == NARROW ? 2 : PER_WORD);
+}
 
-    /* Each tile fetches its share of the next panel, so that memory is read while the arithmetic goes on. */
-    int64_t ahead_step = least(64, ceil_div(PANEL * 4, height));
-    const char *ahead = (const char *)op->weight + (panel + 1) * row_bytes * PANEL + tile * ahead_step * (row_bytes / 4);
-    WITH_CONSTANT_ROWS(least(TILE_ROWS, step->rows - row), TYPED(linear_tile), op, row, panel, ahead, ahead_step);
+/* Tasks go by block of rows, then panel, then tile: a block stays in L2 while the weights stream past it. */
+static void TYPED(linear)(const Op *op, const Step *step, int64_t task, int64_t stop, Scratch *scratch) {
+    static void (*const by_format[])(int, Tile *) = {TYPED(stored_tile), narrow_tile, int8_tile, int4_tile};
+    int64_t tiles = ceil_div(step->rows, TILE_ROWS), panels = TYPED(panel_count)(op), depth = TYPED(panel_depth)(op);
+    int64_t gated = op->kind == LINEAR_GATED, size = gated ? sizeof(STORED) : sizeof(float), columns = PANEL >> gated;
+    Tile tile;
+    tile.words = op->format >= INT8 ? quantised_words(op) : op->inputs / PER_WORD;
+    tile.blocks = rotated_inputs(op) / BLOCK;
+    int64_t block_tiles = ceil_div(tiles, ceil_div(tiles, most(16, ROWS_BYTES / (TILE_ROWS * 4 * tile.words))));
+    while (task < stop) {
+        int64_t first_tile = task / (block_tiles * panels) * block_tiles;
+        int64_t height = least(block_tiles, tiles - first_tile), within = task - first_tile * panels;
+        int64_t panel = within / height, turns = depth;
+        void (*multiply)(int, Tile *) = by_format[op->format];
+        tile.weight = (const word *)op->weight + panel * depth * PANEL;
+        tile.scales = op->format == INT8 ? op->scales + panel * PANEL : NULL;
+        const char *next_panel = (const char *)(tile.weight + depth * PANEL);
+        if (op->format == NARROW && height > WIDENED_TILES) {
+            tile.weight = widen_panel(scratch, tile.weight, depth);
+            multiply = by_format[AS_STORED], turns = 2 * depth;
+        }
+        /* Each tile fetches its share of the next panel, so that memory is read while the arithmetic goes on. */
+        tile.ahead_step = least(64, ceil_div(depth * PANEL * 4, height * turns));
+        for (int64_t number = within % height; number < height && task < stop; number++, task++) {
+            int64_t row = (first_tile + number) * TILE_ROWS, rows = least(TILE_ROWS, step->rows - row);
+            for (int i = 0; i < rows; i++)
+                fetch((char *)op->output + ((row + i) * op->outputs + panel * columns) * size, columns * size);
+            tile.input = (const word *)op->input + row * tile.words;
+            tile.ahead = next_panel + number * tile.ahead_step * turns;
+            multiply(rows, &tile);
+            for (int i = 0; i < rows; i++) TYPED(finish_row)(op, tile.sums[i], row + i, panel);
+        }
+    }
+}
+
+static void TYPED(quantise)(const Op *op, int64_t row, float *rotated) {
+    const STORED *input = (const STORED *)op->input + row * op->inputs;
+    for (int64_t start = 0; start < op->inputs; start += BLOCK) {
+        vec block[BLOCK / LANES];
+        UNROLLED for (int i = 0; i < BLOCK / LANES; i++)
+            block[i] = TYPED(get)(input + start + i * LANES, op->inputs - start - i * LANES);
+        rotate(block, op->scales);
+        UNROLLED for (int i = 0; i < BLOCK / LANES; i++) store(rotated + start + i * LANES, block[i]);
+    }
+    round_row((word *)op->output + row * quantised_words(op), rotated, rotated_inputs(op));
 }
 
 static void TYPED(norm)(const Op *op, int64_t row) {

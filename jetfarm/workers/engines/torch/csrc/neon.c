@@ -5,6 +5,5 @@
 #define VARIANT neon_kernels
 #define LANES 4
 #define WIDTH 4
-#define BFLOAT16_DOT 0
 #include "kernels.h"
 #endif

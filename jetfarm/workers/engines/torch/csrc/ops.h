@@ -11,7 +11,23 @@
 #include <stdint.h>
 #include <string.h>
 
-enum { PAGE_TOKENS = 16, TILE_ROWS = 6, MAX_HEAD_DIM = 512 };
+/* Older releases of clang hide Arm's dot product unless the whole build may use it, as it may on Apple's CPUs. */
+#if defined(__aarch64__) && (defined(__ARM_FEATURE_DOTPROD) || (defined(__linux__) && !defined(__clang__)))
+#define HAS_NEON_DOT_VARIANT 1
+#endif
+
+enum { PAGE_TOKENS = 16, TILE_ROWS = 6, MAX_HEAD_DIM = 512, MAX_TASK_QUERIES = 48 };
+
+/* Quantised inputs and weights are rotated in blocks, and int4 weights have a scale for each group. */
+enum { BLOCK = 64, GROUP = 32 };
+
+/* How a product's weights are kept. */
+enum Format {
+    AS_STORED,
+    NARROW, /* bfloat16, under float32 inputs and arithmetic */
+    INT8,   /* this and the next take the output of QUANTISE as their input */
+    INT4,
+};
 
 enum Kind {
     NORM,         /* stored output = RMSNorm(input) * weight */
@@ -23,31 +39,32 @@ enum Kind {
     ATTEND,       /* stored output = attention of the stored queries over the cache */
     PICK,         /* int32 output = each row's sampled token, or -1 where the logits are not numbers */
     LOG_TOTAL,    /* output = each row's log-sum-exp */
+    QUANTISE,     /* output = each stored row, rotated and rounded to bytes */
 };
 
 typedef struct {
-    int64_t kind, inputs, outputs, window;
+    int64_t kind, inputs, outputs, window, format;
     const void *input;
     void *output;
     const void *weight;
-    const float *bias, *q_norm, *k_norm;
+    const float *bias, *scales, *q_norm, *k_norm;
     void *cache; /* one layer's: [kv head][page][keys, values] */
     float epsilon, scale, cap;
 } Op;
 
-/* Up to TILE_ROWS queries of one sequence that read the same KV head. Query q belongs to row q / group. */
+/* A row that attends, and where its sequence's pages start in `tables`. */
 typedef struct {
-    int32_t first_query, queries, table;
-} Tile;
+    int32_t row, table;
+} Reader;
 
 typedef struct {
     int32_t source, target, tokens;
 } Copy;
 
 typedef struct {
-    int64_t rows, tile_count, copy_count, longest, heads, kv_heads, head_dim, pages;
+    int64_t rows, reader_count, task_queries, copy_count, longest, heads, kv_heads, head_dim, pages;
     const int32_t *positions, *slots, *tables;
-    const Tile *tiles;
+    const Reader *readers;
     const Copy *copies;
     const float *cos, *sin, *temperatures;
     const uint64_t *noise_keys;
@@ -58,16 +75,18 @@ typedef struct {
     _Atomic int64_t rung, due_ns;
 } Alarm;
 
+/* One thread's working memory. */
+typedef struct {
+    void *memory;
+    const void *widened; /* the panel of weights that it holds, if any */
+} Scratch;
+
 /* One instruction set with one stored type. An op is cut into tasks that may run in any order, on any thread. */
 typedef struct {
     int panel_columns;
+    size_t (*scratch_bytes)(const Op *, const Step *);
     int64_t (*count)(const Op *, const Step *);
-    void (*run)(const Op *, const Step *, int64_t task, void *scratch);
+    void (*run)(const Op *, const Step *, int64_t first_task, int64_t stop_task, Scratch *);
 } Kernels;
-
-/* Floats between two queries' scores: whole groups of four pages, and no power of two, which would alias in L1. */
-static inline int64_t score_stride(const Step *step) { return (step->longest + 127) / 128 * 128 + 96; }
-
-static inline size_t scratch_bytes(const Step *step) { return 2 * TILE_ROWS * score_stride(step) * sizeof(float); }
 
 #endif

@@ -3,5 +3,4 @@
 #define VARIANT plain_kernels
 #define LANES 4
 #define WIDTH 2
-#define BFLOAT16_DOT 0
 #include "kernels.h"

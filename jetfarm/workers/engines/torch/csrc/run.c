@@ -11,11 +11,14 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 #define EXPORT __attribute__((visibility("default")))
 
-extern const Kernels avx512_bf16_kernels[2], avx512_kernels[2], avx2_kernels[2], neon_kernels[2], plain_kernels[2];
+extern const Kernels avx512_bf16_kernels[2], avx512_vnni_kernels[2], avx512_kernels[2], avx2_kernels[2],
+    neon_dot_kernels[2], neon_kernels[2], plain_kernels[2];
 
 /* The named variant's kernels, or NULL if this CPU cannot run them. */
 EXPORT const Kernels *jetfarm_kernels(const char *name, int bfloat16) {
@@ -24,10 +27,20 @@ EXPORT const Kernels *jetfarm_kernels(const char *name, int bfloat16) {
     int avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     int avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                  __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    int dot = avx512 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
+    int vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+    int dot = vnni && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
     if (dot && !strcmp(name, "avx512_bf16")) return avx512_bf16_kernels + bfloat16;
+    if (vnni && !strcmp(name, "avx512_vnni")) return avx512_vnni_kernels + bfloat16;
     if (avx512 && !strcmp(name, "avx512")) return avx512_kernels + bfloat16;
     if (avx2 && !strcmp(name, "avx2")) return avx2_kernels + bfloat16;
+#endif
+#if HAS_NEON_DOT_VARIANT
+#ifdef __linux__
+    int dot = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#else
+    int dot = 1;
+#endif
+    if (dot && !strcmp(name, "neon_dot")) return neon_dot_kernels + bfloat16;
 #endif
 #ifdef __aarch64__
     if (!strcmp(name, "neon")) return neon_kernels + bfloat16;
@@ -49,16 +62,23 @@ typedef struct {
     int op_count, threads;
     Counter *counters; /* for each op: the tasks taken from each thread's share, then the tasks finished */
     char *scratch;
+    size_t scratch_bytes; /* of each thread */
     Alarm *alarm;
+    int64_t *spent_ns; /* by kind of op */
     atomic_int arrivals, stopped;
 } Team;
+
+static int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
 
 static int is_ringing(Alarm *alarm) {
     if (!alarm) return 0;
     if (atomic_load_explicit(&alarm->rung, memory_order_relaxed)) return 1;
     int64_t due_ns = atomic_load_explicit(&alarm->due_ns, memory_order_relaxed);
-    struct timespec now;
-    return due_ns && !clock_gettime(CLOCK_MONOTONIC, &now) && now.tv_sec * INT64_C(1000000000) + now.tv_nsec >= due_ns;
+    return due_ns && now_ns() >= due_ns;
 }
 
 /* Tasks are short, so a long wait means that another process has a teammate's core: sleep, and let it have ours. */
@@ -79,9 +99,10 @@ static void await_count(Counter *counter, int64_t count) {
 static void work(void *shared) {
     Team *team = shared;
     int threads = team->threads, self = atomic_fetch_add(&team->arrivals, 1);
-    void *scratch = team->scratch + self * scratch_bytes(team->step);
+    int64_t since_ns = now_ns();
     for (int number = 0; number < team->op_count; number++) {
         const Op *op = team->ops + number;
+        Scratch scratch = {team->scratch + self * team->scratch_bytes, NULL};
         Counter *counters = team->counters + number * (threads + 1);
         int64_t total = team->kernels->count(op, team->step), finished = 0;
         for (int turn = 0; turn < threads; turn++) {
@@ -90,9 +111,12 @@ static void work(void *shared) {
             /* An atomic add waits for every earlier store, so tasks are taken several at a time until near the end. */
             for (int64_t left; (left = size - atomic_load_explicit(&counters[share].value, memory_order_relaxed)) > 0;) {
                 int64_t count = left > 128 ? 32 : (left + 3) / 4;
+                if (op->kind == ATTEND && count > 2) count = 2; /* its tasks are long, and an alarm must not wait */
                 int64_t task = atomic_fetch_add_explicit(&counters[share].value, count, memory_order_relaxed);
-                for (int64_t stop = task + count; task < stop && task < size; task++, finished++)
-                    team->kernels->run(op, team->step, first + task, scratch);
+                if (task >= size) break;
+                if (count > size - task) count = size - task;
+                team->kernels->run(op, team->step, first + task, first + task + count, &scratch);
+                finished += count;
                 if (is_ringing(team->alarm)) {
                     atomic_fetch_add_explicit(&counters[threads].value, finished, memory_order_release);
                     team->stopped = 1;
@@ -102,6 +126,10 @@ static void work(void *shared) {
         }
         if (finished) atomic_fetch_add_explicit(&counters[threads].value, finished, memory_order_release);
         await_count(counters + threads, total);
+        if (self == 0) {
+            int64_t elapsed_ns = now_ns() - since_ns;
+            team->spent_ns[op->kind] += elapsed_ns, since_ns += elapsed_ns;
+        }
     }
 }
 
@@ -122,12 +150,18 @@ typedef void Parallel(void (*function)(void *), void *data, unsigned threads, un
 
 /* `parallel` is GOMP_parallel from torch's OpenMP runtime, or NULL. Its idle threads spin, so a pool of our own
  * would fight them for the cores. `counters` are op_count * (threads + 1), and start as zeros. `alarm` may be NULL.
+ * Each op's time is added to `spent_ns`, at its kind.
  * Returns 0 when done, -1 if memory ran out, or 1 if the alarm stopped it: the same call then does the rest. */
 EXPORT int jetfarm_run_ops(const Kernels *kernels, const Op *ops, int op_count, const Step *step, int threads,
-                           Parallel *parallel, Counter *counters, Alarm *alarm) {
+                           Parallel *parallel, Counter *counters, Alarm *alarm, int64_t *spent_ns) {
+    size_t size = 64;
+    for (int number = 0; number < op_count; number++) {
+        size_t wanted = (kernels->scratch_bytes(ops + number, step) + 63) / 64 * 64;
+        size = wanted > size ? wanted : size;
+    }
     void *memory;
-    if (posix_memalign(&memory, 64, threads * scratch_bytes(step))) return -1;
-    Team team = {kernels, ops, step, op_count, threads, counters, memory, alarm, 0, 0};
+    if (posix_memalign(&memory, 64, threads * size)) return -1;
+    Team team = {kernels, ops, step, op_count, threads, counters, memory, size, alarm, spent_ns, 0, 0};
     if (parallel && threads > 1)
         parallel(work, &team, threads, 0);
     else

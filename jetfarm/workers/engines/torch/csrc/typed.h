@@ -14,6 +14,18 @@ INLINE void TYPED(put)(STORED *to, vec v, int64_t count) {
 #endif
 }
 
+/* Zeros follow the first `count` numbers. */
+INLINE vec TYPED(get)(const STORED *from, int64_t count) {
+#if PER_WORD == 1
+    return load_upto(from, count, 0);
+#else
+    hvec narrow, end = {0};
+    if (__builtin_expect(count < LANES, 0)) copy_end(&end, from, count * 2), from = (const STORED *)&end;
+    memcpy(&narrow, from, sizeof narrow);
+    return from_bfloat16(narrow);
+#endif
+}
+
 /* The heart of every product: one word of each row times one word of each column. */
 INLINE void TYPED(accumulate)(const int rows, vec sums[TILE_ROWS][WIDTH], const word *left, int64_t stride,
                               const vec columns[WIDTH]) {
@@ -24,22 +36,25 @@ INLINE void TYPED(accumulate)(const int rows, vec sums[TILE_ROWS][WIDTH], const 
     }
 }
 
+#include "cache.h"
+
 #include "attention.h"
 #include "linear.h"
 
 static int64_t TYPED(count)(const Op *op, const Step *step) {
     switch (op->kind) {
     case NORM:
+    case QUANTISE:
     case STORE: return ceil_div(step->rows, TASK_ROWS);
     case COPY: return step->copy_count ? step->kv_heads : 0;
-    case ATTEND: return step->kv_heads * step->tile_count;
+    case ATTEND: return step->kv_heads * attention_runs(step);
     case PICK:
     case LOG_TOTAL: return step->rows;
     default: return ceil_div(step->rows, TILE_ROWS) * TYPED(panel_count)(op);
     }
 }
 
-static void TYPED(run)(const Op *op, const Step *step, int64_t task, void *scratch) {
+INLINE void TYPED(run_task)(const Op *op, const Step *step, int64_t task, void *scratch) {
     int64_t row = task * TASK_ROWS, end = least(row + TASK_ROWS, step->rows);
     switch (op->kind) {
     case NORM:
@@ -48,12 +63,21 @@ static void TYPED(run)(const Op *op, const Step *step, int64_t task, void *scrat
     case STORE:
         for (; row < end; row++) TYPED(store_row)(op, step, row);
         break;
+    case QUANTISE:
+        for (; row < end; row++) TYPED(quantise)(op, row, scratch);
+        break;
     case COPY: TYPED(copy_pages)(op, step, task); break;
     case ATTEND: TYPED(attend)(op, step, task, scratch); break;
     case PICK: pick(op, step, task); break;
     case LOG_TOTAL: log_total(op, task); break;
-    default: TYPED(linear)(op, step, task);
     }
+}
+
+static void TYPED(run)(const Op *op, const Step *step, int64_t task, int64_t stop, Scratch *scratch) {
+    if (op->kind == LINEAR || op->kind == LINEAR_ADD || op->kind == LINEAR_GATED)
+        TYPED(linear)(op, step, task, stop, scratch);
+    else
+        for (; task < stop; task++) TYPED(run_task)(op, step, task, scratch->memory);
 }
 
 #undef STORED

@@ -1,6 +1,7 @@
 /* Vectors of LANES floats, in the compilers' portable notation, and the maths on them. */
 
 #define INLINE static inline __attribute__((always_inline))
+#define APART static __attribute__((noinline)) /* so that it has the registers to itself */
 #define UNROLLED _Pragma("GCC unroll 16")
 #define LOG2_E 1.44269504089f
 #define LN_2 0.69314718056f
@@ -12,6 +13,7 @@ typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
 typedef uint32_t word __attribute__((may_alias));
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
@@ -50,12 +52,16 @@ INLINE ivec lane_numbers(void) {
     return (ivec)load(numbers);
 }
 
-#if LANES == 16
+#if AVX512
 INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); }
 INLINE float sum_of(vec v) { return _mm512_reduce_add_ps(v); }
 INLINE float max_of(vec v) { return _mm512_reduce_max_ps(v); }
 #else
+#if AVX2
+INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
+#else
 INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+#endif
 
 INLINE float sum_of(vec v) {
     float sum = 0;
@@ -79,13 +85,13 @@ INLINE vec exp2_fraction(vec f, int rough) {
 
 /* 2^x. NaN stays NaN, and what would be tiny is exactly 0: masked scores must vanish, and denormals are slow. */
 INLINE vec exp2_of(vec x, int rough) {
-#if LANES == 16
+#if AVX512
     vec whole = _mm512_roundscale_ps(x, 0);
     __mmask16 visible = _mm512_cmp_ps_mask(x, splat(-100), _CMP_NLT_UQ);
     return _mm512_maskz_scalef_ps(visible, exp2_fraction(x - whole, rough), whole);
 #else
     const float rounder = 12582912.0f; /* 1.5 * 2^23: adding it leaves the nearest integer in the low bits */
-    x = choose(x > 126.0f, splat(126), x);
+    x = -larger(splat(-126), -x);
     vec shifted = x + rounder;
     vec power = (vec)(((uvec)shifted + 127) << 23);
     return choose(x < -100.0f, splat(0), exp2_fraction(x - (shifted - rounder), rough) * power);
@@ -110,10 +116,15 @@ INLINE hvec to_bfloat16(vec v) {
 #endif
 }
 
+INLINE vec from_bfloat16(hvec v) { return (vec)(__builtin_convertvector(v, uvec) << 16); }
+
+/* One of the two bfloat16 in each word. */
+INLINE vec half_of(vec words, int upper) { return (vec)(upper ? (uvec)words & 0xffff0000 : (uvec)words << 16); }
+
 /* Writes bfloat16 to one half of each word, and leaves the other half alone: another thread may be writing it. */
 INLINE void store_halves(word *to, vec v, int upper) {
     hvec narrow = to_bfloat16(v);
-#if LANES == 16
+#if AVX512
     __m512i wide = _mm512_cvtepu16_epi32((__m256i)narrow);
     _mm512_mask_storeu_epi16(to, 0x55555555u << upper, upper ? _mm512_slli_epi32(wide, 16) : wide);
 #else
@@ -126,7 +137,7 @@ INLINE vec dot_pairs(vec sum, vec a, vec b) {
 #if BFLOAT16_DOT
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 #else
-    sum += (vec)((uvec)a << 16) * (vec)((uvec)b << 16);
-    return sum + (vec)((uvec)a & 0xffff0000) * (vec)((uvec)b & 0xffff0000);
+    sum += half_of(a, 0) * half_of(b, 0);
+    return sum + half_of(a, 1) * half_of(b, 1);
 #endif
 }
