@@ -13,6 +13,7 @@ from jetfarm.workers.engines.torch.checkpoint import Checkpoint
 from jetfarm.workers.engines.torch.core import Core
 from jetfarm.workers.engines.torch.gpu.start import make_runners
 from jetfarm.workers.engines.torch.hardware import choose_hardware
+from jetfarm.workers.engines.torch.loading import loading_dtype, needed_bytes
 from jetfarm.workers.engines.torch.pages import PAGE_TOKENS, PagePool
 from jetfarm.workers.engines.torch.runner import Runner
 from jetfarm.workers.engines.torch.sampling import Sampler
@@ -45,13 +46,13 @@ def assemble(options: EngineOptions) -> Parts:
     torch.set_num_threads(hardware.threads)
     checkpoint = Checkpoint(options.model)
     parameters, tokenizer = checkpoint.count_parameters(), checkpoint.load_tokenizer()
-    weight_bytes, small = hardware.weight_bytes(parameters), None
+    weight_bytes, small = needed_bytes(checkpoint, hardware, parameters), None
     if options.draft_model is not None:
         small = DraftCheckpoint.of(options, hardware, checkpoint, tokenizer, weight_bytes)
     draft_weight_bytes, draft_kv_bytes = (small.weight_bytes, small.kv_bytes) if small else (0, 0)
     pages = sizing.cache_pages(options, checkpoint, hardware, parameters, draft_weight_bytes + draft_kv_bytes)
     draft = small.load(checkpoint.config.vocab_size) if small else None  # first, since it is quick to fail
-    model = checkpoint.load_model(hardware.dtype)
+    model = checkpoint.load_model(loading_dtype(checkpoint, hardware))
     speculating, on_gpu = options.speculation == "auto", hardware.device.type == "cuda"
     step_tokens = sizing.step_tokens(hardware, parameters)
     with torch.inference_mode():
@@ -75,7 +76,7 @@ def assemble(options: EngineOptions) -> Parts:
         slots=options.slots,
         kv_tokens=kv_tokens,
         dtype=str(hardware.dtype).removeprefix("torch."),
-        weight_bytes=weight_bytes + draft_weight_bytes,
+        weight_bytes=runner.weight_bytes + draft_weight_bytes,
         kv_bytes=pages * checkpoint.shape.page_bytes(hardware.cache_dtype) + draft_kv_bytes,
     )
     ends = checkpoint.end_tokens(model, tokenizer)

@@ -1,11 +1,13 @@
 """A model's files, from the hub or a folder: checked first, and loaded only if the engine can run them."""
 
+import functools
 import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import safetensors
 import torch
 import transformers
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
@@ -23,6 +25,7 @@ _TEXT_MODEL_KEYS = {
     r"^model\.language_model\.": "model.",
 }
 _IMAGE_PARTS = ("vision_tower.", "multi_modal_projector.")
+_STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _NEEDED_FILES = (
     ("config.json",),
     ("tokenizer.json", "tokenizer.model", "vocab.json"),
@@ -50,6 +53,18 @@ class Checkpoint:
         self._reads_images = self.config is not whole
         self._class = getattr(transformers, families.FAMILIES[self.config.model_type])
         self.shape = families.attention_shape(name, self.config)
+
+    @functools.cached_property
+    def stored_dtype(self) -> torch.dtype | None:
+        """That of every weight in the files, if they agree. A config's own word for it may be wrong."""
+        try:
+            if self._folder:
+                kinds = {kind for path in Path(self._folder).glob("*.safetensors") for kind in _stored_kinds(path)}
+            else:
+                kinds = set(huggingface_hub.get_safetensors_metadata(self.name).parameter_count)
+        except Exception:  # loading will say what is wrong, if anything is
+            return None
+        return _STORED_DTYPES.get(kinds.pop()) if len(kinds) == 1 else None
 
     def count_parameters(self) -> int:
         with torch.device("meta"):
@@ -112,6 +127,11 @@ class Checkpoint:
             )
             kind = Misconfigured if self._is_folder or _is_unknown(error) else EngineFailed  # the network may come back
             raise kind(f"Cannot load the model {self.name}: {cause}. {advice}.") from error
+
+
+def _stored_kinds(path: Path) -> set[str]:
+    with safetensors.safe_open(path, "pt") as file:
+        return {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
 
 
 def _is_unknown(error: BaseException | None) -> bool:

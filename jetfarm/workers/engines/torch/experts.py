@@ -15,13 +15,12 @@ class Experts(nn.Module):
     So a row's result owes nothing to the other rows, not even a NaN.
     """
 
-    def __init__(self, block: Any, packer: Packer, router_packer: Packer, alarm: Alarm) -> None:
-        """`router_packer` does not quantise: a small error in a router picks another expert."""
+    def __init__(self, block: Any, packer: Packer, alarm: Alarm) -> None:
         super().__init__()
         self._alarm = alarm
         self._top_k: int = block.gate.top_k
         self._normalised: bool = getattr(block.gate, "norm_topk_prob", True)  # Mixtral has no such choice
-        self._router = router_packer.pack([_linear(block.gate.weight)])
+        self._router = packer.pack([_linear(block.gate.weight)], exact=True)  # a small error picks another expert
         self._experts = [
             (packer.pack([_linear(gate_and_up)], gated=True), packer.pack([_linear(down)]))
             for gate_and_up, down in zip(block.experts.gate_up_proj, block.experts.down_proj, strict=True)
@@ -29,7 +28,7 @@ class Experts(nn.Module):
         self._shared = None
         if shared := getattr(block, "shared_expert", None):
             self._shared = (
-                router_packer.pack([block.shared_expert_gate]),
+                packer.pack([block.shared_expert_gate], exact=True),
                 packer.pack([shared.gate_proj, shared.up_proj], gated=True),
                 packer.pack([shared.down_proj]),
             )

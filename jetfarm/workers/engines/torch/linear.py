@@ -184,6 +184,14 @@ def _has_onednn(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or (dtype == torch.bfloat16 and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()))
 
 
+def _fits_bfloat16(weight: Tensor) -> bool:
+    """Most models are published in bfloat16, whatever they were loaded as."""
+    pieces = weight.split(max(1, _PACKED_NUMBERS // weight.shape[1]))
+    return weight.dtype == torch.bfloat16 or all(
+        torch.equal(piece.bfloat16().to(piece.dtype), piece) for piece in pieces
+    )
+
+
 class Packer:
     """Turns transformers' layers into packed ones of the hardware's dtype, and frees the originals."""
 
@@ -236,5 +244,5 @@ class Packer:
             return Format[quantize.upper()]
         if not hardware.native_products or (odd and hardware.dtype == torch.bfloat16):
             return None
-        narrow = hardware.dtype == torch.float32 and weight.dtype == torch.bfloat16 and not odd
+        narrow = hardware.dtype == torch.float32 and not odd and _fits_bfloat16(weight)
         return Format.NARROW if narrow else Format.AS_STORED

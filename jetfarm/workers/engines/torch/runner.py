@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -37,7 +36,7 @@ class Runner:
         packer = Packer(hardware)
         self._head = Head(model, packer)
         if self._device.type == "cpu" and model.config.model_type in WITH_EXPERTS:
-            _pack_experts(self._decoder, packer, Packer(replace(hardware, quantize=None)), self.alarm)
+            _pack_experts(self._decoder, packer, self.alarm)
         self._fused = None
         native = kernels and kernels.dtype == hardware.dtype and can_fuse(model.config)
         if native and kernels and isinstance(self.attention, NativeAttention):
@@ -47,6 +46,7 @@ class Runner:
             if self._device.type == "cpu":
                 _pack_linears(self._decoder, packer)
             self._add_safe_points()
+        self.weight_bytes = packer.weight_bytes + sum(weight.nbytes for weight in self._decoder.parameters())
         rows = min(max_rows, max(48, _LOGIT_BYTES // (4 * self._head.outputs)))
         self._logits = lazy_zeros((DEPTHS, rows, self._head.outputs), torch.float32, self._device)
         self._logits[0].zero_()
@@ -90,10 +90,10 @@ class Runner:
         return torch.from_numpy(numbers).to(self._device, torch.int64)
 
 
-def _pack_experts(decoder: Any, packer: Packer, router_packer: Packer, alarm: Alarm) -> None:
+def _pack_experts(decoder: Any, packer: Packer, alarm: Alarm) -> None:
     for layer in decoder.layers:
         if hasattr(layer.mlp, "experts"):  # some layers may be dense
-            layer.mlp = Experts(layer.mlp, packer, router_packer, alarm)
+            layer.mlp = Experts(layer.mlp, packer, alarm)
 
 
 def _pack_linears(decoder: nn.Module, packer: Packer) -> None:

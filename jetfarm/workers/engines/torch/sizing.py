@@ -6,6 +6,7 @@ from jetfarm.workers.engines.interface import EngineOptions, Misconfigured
 from jetfarm.workers.engines.torch import memory
 from jetfarm.workers.engines.torch.checkpoint import Checkpoint
 from jetfarm.workers.engines.torch.hardware import Hardware
+from jetfarm.workers.engines.torch.loading import needed_bytes
 from jetfarm.workers.engines.torch.pages import pages_for
 
 _GIB = 1 << 30
@@ -19,7 +20,8 @@ def cache_pages(
 ) -> int:
     """The size of the KV cache; on a card, its limit. Refuses what does not fit, before anything is loaded."""
     page_bytes = checkpoint.shape.page_bytes(hardware.cache_dtype)
-    available, weight_bytes = memory.available_bytes(hardware.device), hardware.weight_bytes(parameters) + draft_bytes
+    available = memory.available_bytes(hardware.device)
+    weight_bytes = needed_bytes(checkpoint, hardware, parameters) + draft_bytes
     room = available - weight_bytes - _WORKING_BYTES
     if room < _FEWEST_PAGES * page_bytes:
         advice = "Use a smaller model" + (", or --dtype bfloat16." if hardware.dtype == torch.float32 else ".")
