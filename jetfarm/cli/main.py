@@ -22,6 +22,7 @@ PANELS: dict[str, tuple[Callable[..., None], ...]] = {
         farm.up,
         files.run,
         files.score,
+        files.compare,
         jobs.submit,
         jobs.results,
         jobs.cancel,

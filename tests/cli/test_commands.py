@@ -145,6 +145,22 @@ def test_bad_arguments_exit_with_2_before_any_farm_starts(cli, arguments, cause)
     assert not cli.home.exists()
 
 
+def test_compare_reads_what_run_and_score_wrote(standing, tiny_model):
+    rows = [{"prompt": "The quick", "label": "dog"}, {"prompt": "x " * 999, "label": "fox"}]
+    line = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "The", "n": 2}}
+    write_rows(standing.folder / "a.jsonl", rows)
+    write_rows(standing.folder / "b.jsonl", [line])
+    for kind, command, options, failed in (
+        ("run", ["run", "a.jsonl", "--max-tokens=3", "--output-prefix=new_"], [], 1),
+        ("score", ["score", "a.jsonl", "--choices= fox, dog"], ["--choices= fox, dog"], 1),
+        ("batch", ["run", "b.jsonl", "--max-tokens=3"], [], 0),
+    ):
+        standing(*command, "--model", tiny_model, "-o", "compared.jsonl", status=3 * failed)
+        report = json.loads(standing("compare", "compared.jsonl", "compared.jsonl", "--json", *options).stdout)
+        assert (report["kind"], report["agreeing"], report["errors_b"]["count"]) == (kind, 1, failed)
+        assert bool(report["accuracy"]) == (kind != "batch")
+
+
 def test_migrate_prepares_a_database_that_usage_then_reads(cli, db_url):
     assert "jetfarm migrate" in cli("usage", "--db", db_url, status=1).stderr
     assert "up to date" in cli("migrate", "--db", db_url).stdout

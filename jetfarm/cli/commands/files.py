@@ -1,5 +1,7 @@
-"""Commands that run a file through a farm."""
+"""Commands that run a file through a farm, and compare what came of it."""
 
+import dataclasses
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from jetfarm.cli.engine_flags import EngineFlags
-from jetfarm.cli.options import MODEL, LocalOnly, MaxTokens, System, Tenant
+from jetfarm.cli.options import MODEL, Json, LocalOnly, MaxTokens, System, Tenant
 from jetfarm.cli.place import Place
 from jetfarm.errors import BadInput
 from jetfarm.protocol import limits
@@ -16,6 +18,16 @@ from jetfarm.protocol.subjects import DEFAULT_TENANT, check_name
 
 def _column_prefix(text: str) -> str:
     return check_name("output prefix", text, limits.NAME_BYTES, may_be_empty=True)
+
+
+def _choices(choices: str | None, column: str | None) -> list[str] | None:
+    if choices is None:
+        return None
+    if column is not None:
+        raise BadInput("Pass --choices or --choices-column, not both.")
+    if not all(choices.split(",")):
+        raise BadInput("--choices holds an empty choice. Check for a stray comma.")
+    return choices.split(",")
 
 
 Source = Annotated[Path, Argument(metavar="IN", help="JSON Lines.", show_default=False)]
@@ -95,10 +107,7 @@ def score(
     from jetfarm.ingest.bulk import shapes, survey
     from jetfarm.ingest.bulk.template import Template
 
-    if choices is not None and choices_column is not None:
-        raise BadInput("Pass --choices or --choices-column, not both.")
-    if choices is not None and not all(choices.split(",")):
-        raise BadInput("--choices holds an empty choice. Check for a stray comma.")
+    listed = _choices(choices, choices_column)
     bulk.check_paths(source, output, summary)
     survey.first_row(source)
     shape = shapes.ScoreTable(
@@ -106,7 +115,32 @@ def score(
         template=Template("{prompt}" if prompt is None else prompt),
         prefix=output_prefix,
         truncate=truncate,
-        choices=None if choices is None else choices.split(","),
+        choices=listed,
         choices_column=choices_column or "choices",
     )
     raise typer.Exit(bulk.run_file(place, tenant, flags, source, output, shape, summary, local_only=local_only))
+
+
+def compare(
+    *,
+    a: Annotated[Path, Argument(metavar="A", help="An output of run or score.", show_default=False)],
+    b: Annotated[Path, Argument(metavar="B", help="Another, from the same input.", show_default=False)],
+    label_column: Annotated[
+        str | None, Option(metavar="NAME", help="Holds the right answer; '' for none.", show_default="label, if any")
+    ] = None,
+    choices: Annotated[str | None, Option(metavar="a,b,c", help="As for score, if labels give their text.")] = None,
+    choices_column: Annotated[str | None, Option(metavar="NAME", help="Likewise.", show_default="choices")] = None,
+    output_prefix: Annotated[
+        str | None, Option(metavar="TEXT", help="Of the new columns to compare.", show_default="that of the last ones")
+    ] = None,
+    examples: Annotated[int, Option(min=0, max=1000, help="How many of the rows that differ most to show.")] = 5,
+    as_json: Json = False,
+) -> None:
+    """Report how far two outputs of the same input agree, and how often each is right. Needs no farm."""
+    from jetfarm.cli.comparison import describe
+    from jetfarm.ingest.compare import comparison
+    from jetfarm.ingest.compare.labels import Labels
+
+    labels = Labels(label_column, _choices(choices, choices_column), choices_column or "choices")
+    report = comparison.compare(a, b, labels, prefix=output_prefix, examples=examples)
+    print(json.dumps(dataclasses.asdict(report), indent=2) if as_json else "\n".join(describe(report, a, b)))

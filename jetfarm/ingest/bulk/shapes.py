@@ -12,6 +12,8 @@ from jetfarm.protocol import jobs
 from jetfarm.protocol.results import Error, Result
 
 BATCH_KINDS = {"/v1/chat/completions": "chat", "/v1/completions": "completion"}
+GENERATED_COLUMNS = ("output", "finish_reason", "prompt_tokens", "completion_tokens", "error")
+SCORED_COLUMNS = ("logprobs", "best", "error")
 
 
 class Shape(Protocol):
@@ -58,9 +60,7 @@ class GenerateTable(_Table):
 
     @property
     def adds(self) -> Sequence[str]:
-        return [
-            self.prefix + name for name in ("output", "finish_reason", "prompt_tokens", "completion_tokens", "error")
-        ]
+        return [self.prefix + name for name in GENERATED_COLUMNS]
 
     def job(self, row: Row) -> Mapping[str, Any]:
         messages = [] if self.system is None else [{"role": "system", "content": self.system}]
@@ -90,7 +90,7 @@ class ScoreTable(_Table):
 
     @property
     def adds(self) -> Sequence[str]:
-        return [self.prefix + name for name in ("logprobs", "best", "error")]
+        return [self.prefix + name for name in SCORED_COLUMNS]
 
     def job(self, row: Row) -> Mapping[str, Any]:
         choices = self.choices or row.get(self.choices_column)

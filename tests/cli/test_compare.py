@@ -1,0 +1,24 @@
+import sys
+
+from tests.ingest.compare.outputs import generated, scored, write_both
+
+
+def test_the_report_says_whether_a_lead_could_be_chance(cli):
+    for count, verdict in ((5, "could be chance"), (12, "is unlikely to be chance")):
+        write_both(cli.folder, [scored([-1, -2], label=1)] * count, [scored([-4, -2], label=1)] * count)
+        shown = cli("compare", "a.jsonl", "b.jsonl").stdout
+        assert f"B's lead {verdict}" in shown
+    assert "A 0.00%, B 100.00%" in shown
+    assert "12 (lines 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, ...)" in shown
+    assert "line 1: choice 0 scores -1 in A and -4 in B; the best is 0 in A and 1 in B" in shown
+
+
+def test_compare_needs_no_extra_and_no_home_and_prints_text_as_text(cli):
+    text = "[red]é\x1b[2J\r\x9b\u202e"
+    write_both(cli.folder, [generated(text), generated(None) | {"error": text}], [generated("x")] * 2)
+    extras = ["torch", "transformers", "sqlalchemy", "numpy", "aiohttp", "psutil", "uvloop", "prometheus_client"]
+    light = f"import sys; sys.modules.update(dict.fromkeys({extras})); from jetfarm.__main__ import main; main()"
+    done = cli.finish(cli.spawn(sys.executable, "-c", light, "compare", "a.jsonl", "b.jsonl"))
+    assert done.stdout.count(r"'[red]é\x1b[2J\r\x9b\u202e'") == 2
+    assert not cli.home.exists()
+    assert "has the column 'gold'" in cli("compare", "a.jsonl", "b.jsonl", "--label-column=gold", status=2).stderr
