@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from jetfarm.workers.engines.torch.speculation.guess import Guess, Source
 
@@ -13,20 +14,35 @@ _TEMPERATURES = (0.0, 0.5, 0.85, 1.2)  # each range between these is learnt apar
 
 # Log-odds to start from: by grade, and what each range of temperatures adds.
 _GRADES = {
-    Source.OWN: (-1.6, -1.2, -0.6, -0.2, 0.0, 0.6, 0.2, 1.2, 0.4, 1.8, 0.6, 2.4, 0.8, 3.0, 1.0, 3.4),
-    Source.EARLIER: (-1.8, -1.8, -1.0, -0.6, -0.4, 0.2, 0.0, 0.8, 0.2, 1.2, 0.4, 1.6, 0.6, 2.0, 0.8, 2.6),
-    Source.MODEL: (-1.2, -0.8, -0.3, 0.2, 0.7, 1.3, 2.0, 2.7, 3.6),
+    Source.OWN: (-1.8, -0.9, -1.2, 0.1, -1.2, 0.5, -0.8, 1.0, -0.4, 1.8, 0.0, 2.2, 0.0, 3.0, 0.0, 4.0),
+    Source.EARLIER: (-2.6, -1.6, -2.0, -0.5, -1.6, -0.3, -1.2, 0.4, -0.8, 1.2, -0.4, 2.2, 0.0, 2.6, 0.0, 2.8),
+    Source.MODEL: (-1.4, -1.2, -0.5, 0.1, 0.7, 1.3, 1.8, 3.0, 4.0),
 }
 _HEATS = {
-    Source.OWN: (0.0, -0.1, -0.3, -0.6, -1.5),
-    Source.EARLIER: (0.0, -0.1, -0.3, -0.6, -1.5),
-    Source.MODEL: (0.0, 0.0, 0.0, 0.0, 0.0),
+    Source.OWN: (0.0, -0.1, -0.2, -0.5, -1.2),
+    Source.EARLIER: (0.0, -0.1, -0.2, -0.5, -1.2),
+    Source.MODEL: (0.0, 0.0, 0.0, 0.3, 0.8),  # where the noise decides, both models draw the same unlikely tokens
 }
-_UNSEEN = (0.9, 0.8, 0.6, 0.3, -0.3)  # of a token that the draft model has yet to guess
+_UNSEEN = (0.9, 0.8, 0.6, 0.3, 0.0)  # of a token that the draft model has yet to guess
 
-_GRADE_RATE, _SOURCE_RATE, _FORM_RATE, _UNSEEN_RATE = 0.1, 0.03, 0.1, 0.1
 _FORGETTING = 0.97
-_MOST_LEARNT = 4.0  # so that the way back is never long
+_MOST_LEARNT = 5.0  # so that the way back is never long
+
+
+@dataclass(slots=True)
+class _Weight:
+    """What has been learnt to add to the log-odds. Its steps shrink as the evidence grows, down to `least_rate`."""
+
+    rate: float
+    least_rate: float
+    value: float = 0.0
+
+    def learn(self, hit: bool, chance: float) -> None:
+        self.rate = max(self.least_rate, 1 / (1 / self.rate + chance * (1 - chance)))
+        self.value = max(-_MOST_LEARNT, min(self.value + self.rate * (hit - chance), _MOST_LEARNT))
+
+    def forgive(self) -> None:
+        self.value = max(self.value, self.value * _FORGETTING)
 
 
 class Form:
@@ -36,17 +52,17 @@ class Form:
 
     def __init__(self, temperature: float) -> None:
         self.heat = bisect_left(_TEMPERATURES, temperature)
-        self.by_source = [0.0] * len(Source)
-        self.unseen = 0.0
+        self.by_source = [_Weight(0.1, 0.05) for _ in Source]
+        self.unseen = _Weight(0.15, 0.1)
 
 
 class Chances:
     """A logistic regression that learns from every token whose guess was put to the test."""
 
     def __init__(self) -> None:
-        self._by_grade: defaultdict[tuple[int, Source, int], float] = defaultdict(float)
-        self._by_source: defaultdict[tuple[int, Source], float] = defaultdict(float)
-        self._unseen = [0.0] * len(_UNSEEN)
+        self._by_grade = defaultdict[tuple[int, Source, int], _Weight](lambda: _Weight(0.3, 0.05))
+        self._by_source = defaultdict[tuple[int, Source], _Weight](lambda: _Weight(0.3, 0.03))
+        self._unseen = [_Weight(1.0, 0.1) for _ in _UNSEEN]
 
     def of(self, form: Form, guess: Guess) -> Iterator[float]:
         """For each token, the chance that it is accepted, which takes all before it."""
@@ -59,39 +75,36 @@ class Chances:
 
     def unseen(self, form: Form) -> float:
         """The chance that the draft model's next token is right, before it says how sure it is."""
-        return _logistic(_UNSEEN[form.heat] + self._unseen[form.heat] + form.unseen)
+        return _logistic(_UNSEEN[form.heat] + self._unseen[form.heat].value + form.unseen.value)
 
     def observe(self, form: Form, guess: Guess, produced: Sequence[int]) -> None:
         """A guess that got no row counts too, as far as its first token, so drafting can resume."""
-        heat, source = form.heat, guess.source
+        source = guess.source
         for guessed, grade, token in zip(guess.tokens, guess.grades, produced, strict=False):
-            error = (guessed == token) - self._single(form, source, grade)
-            self._by_grade[heat, source, grade] = _moved(self._by_grade[heat, source, grade], _GRADE_RATE * error)
-            self._by_source[heat, source] = _moved(self._by_source[heat, source], _SOURCE_RATE * error)
-            form.by_source[source] = _moved(form.by_source[source], _FORM_RATE * error)
+            chance = self._single(form, source, grade)
+            for weight in self._weights(form, source, grade):
+                weight.learn(guessed == token, chance)
             if source == Source.MODEL:
-                error = (guessed == token) - self.unseen(form)
-                self._unseen[heat] = _moved(self._unseen[heat], _UNSEEN_RATE * error)
-                form.unseen = _moved(form.unseen, _FORM_RATE * error)
+                chance = self.unseen(form)
+                for weight in (self._unseen[form.heat], form.unseen):
+                    weight.learn(guessed == token, chance)
             if guessed != token:
                 return
 
     def forgive_model(self, forms: Sequence[Form]) -> None:
         """Forget a little of the draft model's failures. One that does not run cannot show that it has improved."""
         for heat in {form.heat for form in forms}:
-            self._unseen[heat] = max(self._unseen[heat], self._unseen[heat] * _FORGETTING)
+            self._unseen[heat].forgive()
         for form in forms:
-            form.unseen = max(form.unseen, form.unseen * _FORGETTING)
+            form.unseen.forgive()
 
     def _single(self, form: Form, source: Source, grade: int) -> float:
-        heat = form.heat
-        learnt = self._by_grade[heat, source, grade] + self._by_source[heat, source] + form.by_source[source]
-        return _logistic(_GRADES[source][grade] + _HEATS[source][heat] + learnt)
+        first, second, third = self._weights(form, source, grade)
+        return _logistic(_GRADES[source][grade] + _HEATS[source][form.heat] + first.value + second.value + third.value)
+
+    def _weights(self, form: Form, source: Source, grade: int) -> tuple[_Weight, _Weight, _Weight]:
+        return self._by_grade[form.heat, source, grade], self._by_source[form.heat, source], form.by_source[source]
 
 
 def _logistic(log_odds: float) -> float:
     return 1 / (1 + math.exp(-log_odds))
-
-
-def _moved(weight: float, change: float) -> float:
-    return max(-_MOST_LEARNT, min(weight + change, _MOST_LEARNT))

@@ -21,7 +21,7 @@ _KEY_TOKENS, _TOKEN_BITS, _PLACE_BITS = 4, 11, 20
 _TOKEN_MASK, _PLACE_MASK = (1 << _TOKEN_BITS) - 1, (1 << _PLACE_BITS) - 1
 _NEIGHBOURS = 8
 _LONGEST_MATCH = 48
-_LEAD_TOKENS = 8  # of its prompt are kept with an answer, so that its first tokens can be guessed too
+_LEAD_TOKENS = 4  # of its prompt are kept with an answer, so that its first tokens can be guessed too
 _BREAK = -1  # follows each answer
 _GRADES = [2 * (bisect_right(MATCH_LENGTHS, length) - 1) for length in range(_LONGEST_MATCH + LONGEST_GUESS)]
 
