@@ -1,0 +1,218 @@
+"""Tiny models end to end on the GPU path, and what its start-up does when a stage is broken or missing."""
+
+import logging
+import sys
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from jetfarm.workers.engines.interface import Misconfigured
+from jetfarm.workers.engines.torch import sizing
+from jetfarm.workers.engines.torch.gpu.start import stages_of
+from tests.workers.engines.driving import Reference, ask, request, run
+from tests.workers.engines.tiny import save_tiny_model
+from tests.workers.engines.torch.gpu.conftest import CUDA, Repeater
+from tests.workers.engines.torch.gpu.test_tiles import batch_of
+from tests.workers.engines.torch.test_interruption import Stepper
+
+GPU = "jetfarm.workers.engines.torch.gpu"
+SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1}  # the interpreter's time goes by the head
+ALL = ["kernels", "fused", "graphs"]
+PROMPT = [5, 6, 7, 8] * 3
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, at a NaN
+
+
+@pytest.fixture(scope="module")
+def small_llama(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("small"), num_hidden_layers=1, **SMALL)
+
+
+@pytest.fixture
+def unchecked(device, monkeypatch):
+    """Leaves out the checks that a test is not about, which take most of its time."""
+
+    def leave_out(*names):
+        for name in names:
+            monkeypatch.setattr(f"{GPU}.checks.check_{name}", lambda *_: None)
+
+    return leave_out
+
+
+def stages(engine):
+    return stages_of(engine._core.runner)
+
+
+async def check_answer(engine, model):
+    reply = await ask(engine, prompt=PROMPT, max_tokens=2, logprobs=0)
+    Reference(model).check_greedy(PROMPT, reply.choice)
+
+
+async def test_a_model_passes_its_checks_and_answers_as_transformers_does(start_on_card, tmp_path, caplog):
+    window = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
+    model = save_tiny_model(tmp_path, "qwen3", attention_bias=True, **window, **SMALL)
+    engine, stem = start_on_card(model), list(range(10, 145))
+    assert stages(engine) == ALL
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    prompts, reference = [[*stem, 3], [*stem, 4, 4], [*stem, 4, 5]], Reference(model)
+    replies = await run(engine, *(request(prompt=prompt, max_tokens=3, logprobs=0) for prompt in prompts))
+    for prompt, reply in zip(prompts, replies, strict=True):
+        reference.check_greedy(prompt, reply.choice)
+    assert [reply.last.cached_tokens for reply in replies] == [0, 135, 136]
+
+
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_moe"])
+async def test_other_families_run_in_their_own_layers_with_our_attention(start_on_card, unchecked, tmp_path, family):
+    unchecked("attention", "graphs")
+    model = save_tiny_model(tmp_path, family, **SMALL)
+    engine = start_on_card(model)
+    assert stages(engine) in (["kernels"], ["kernels", "graphs"])
+    await check_answer(engine, model)
+
+
+def test_a_step_in_the_middle_of_another_changes_neither(start_on_card, unchecked, tmp_path):
+    unchecked("attention", "fused", "graphs")
+    model = save_tiny_model(tmp_path, **SMALL)
+    stepper, prompts = Stepper(start_on_card(model)), [PROMPT, [9] * 10, [4, 3], [7]]
+    jobs = [request(prompt=each, priority=0 if each != PROMPT else 2, max_tokens=2, logprobs=0) for each in prompts]
+    replies, waiting = [stepper.add(jobs[0])], jobs[1:]
+
+    def interrupt(point):
+        if waiting:
+            replies.append(stepper.add(waiting.pop(0)))
+            stepper.interject()
+
+    assert stepper.step(interrupt) >= 1
+    assert len(replies) > 1
+    stepper.finish()
+    for prompt, reply in zip(prompts, replies, strict=False):
+        Reference(model).check_greedy(prompt, reply.choice)
+
+
+@pytest.mark.parametrize("rows", [3, 600 if CUDA else 20], ids=["replayed", "launched"])
+def test_a_forward_pass_never_waits_for_the_card(start_on_card, unchecked, small_llama, rows):
+    from jetfarm.workers.engines.torch.gpu.capture import refusing_to_wait
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+            assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags), operator
+            return operator(*arguments, **(options or {}))
+
+    unchecked("attention", "fused", "graphs")
+    runner, batch = start_on_card(small_llama)._core.runner, batch_of(([], 0, rows))
+    batch.tables[:] -= 1000
+    batch.slots[:] -= 16000
+    with torch.inference_mode(), refusing_to_wait() if CUDA else Watcher():
+        assert len(runner.forward(batch)) == rows
+
+
+def forget_the_copies(monkeypatch):
+    monkeypatch.setattr(f"{GPU}.step.moves", lambda copies: copies[:0, :2])
+
+
+def swap_gate_and_up(monkeypatch):
+    from jetfarm.workers.engines.torch.gpu.layers import gate
+
+    monkeypatch.setattr(f"{GPU}.layers.gate", lambda rows: gate(rows.roll(rows.shape[1] // 2, 1)))
+
+
+def replay_nothing(monkeypatch):
+    monkeypatch.setattr(f"{GPU}.graphs.Recorder", type("Idle", (Repeater,), {"record": lambda *_: lambda: None}))
+
+
+def refuse_the_capture(monkeypatch):
+    def record(*_):
+        raise RuntimeError("called a synchronizing CUDA operation")
+
+    monkeypatch.setattr(f"{GPU}.graphs.Recorder.record", record)
+
+
+def remove_the_compiler(monkeypatch):
+    def run(*_, **__):
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr(f"{GPU}.kernels.cache._store.run", run)
+    monkeypatch.setattr(f"{GPU}.kernels.quantised._multiply.run", run)
+
+
+def remove_triton(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.delattr(f"{GPU}.checks")
+    for name in ("checks", "attention", "kernels.attention"):
+        monkeypatch.delitem(sys.modules, f"{GPU}.{name}")
+
+
+@pytest.mark.parametrize(
+    ("plant", "others", "left", "warning"),
+    [
+        (forget_the_copies, [], [], "Triton kernels failed their start-up check (Mismatch: attention is off"),
+        (remove_the_compiler, [], [], "Failed to find C compiler"),
+        (remove_triton, [], [], "They need Triton"),
+        (swap_gate_and_up, ["attention", "graphs"], ["kernels", "graphs"], "fused layers failed"),
+        (replay_nothing, ["attention", "fused"], ["kernels", "fused"], "the graph of 1 rows is off"),
+        (refuse_the_capture, ["attention", "fused"], ["kernels", "fused"], "synchronizing"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+async def test_a_broken_stage_is_left_out_with_a_warning(
+    start_on_card, unchecked, small_llama, monkeypatch, caplog, plant, others, left, warning
+):
+    unchecked(*others)
+    plant(monkeypatch)
+    engine = start_on_card(small_llama)
+    assert stages(engine) == left
+    assert [warning in record.getMessage() for record in caplog.records if record.levelno == logging.WARNING] == [True]
+    await check_answer(engine, small_llama)
+
+
+def test_stages_can_be_skipped_by_name(start_on_card, small_llama, monkeypatch):
+    monkeypatch.setenv("JETFARM_GPU_SKIP", "kernels")
+    assert stages(start_on_card(small_llama)) == []
+    monkeypatch.setenv("JETFARM_GPU_SKIP", "graphs, fusion")
+    with pytest.raises(Misconfigured, match="names 'fusion', which is not one of: kernels, fused, graphs"):
+        start_on_card(small_llama)
+
+
+@pytest.mark.parametrize(("family", "quantize", "most"), [("llama", "int4", 2.0), ("gpt2", "int8", 0.1)])
+async def test_a_quantised_model_stays_near_the_original(start_on_card, unchecked, tmp_path, family, quantize, most):
+    unchecked("attention", "fused", "graphs")
+    model = save_tiny_model(tmp_path, family, num_hidden_layers=1, num_attention_heads=2)
+    choice = (await ask(start_on_card(model, quantize=quantize), prompt=PROMPT, max_tokens=3, logprobs=0)).choice
+    pairs = zip(choice.logprobs, Reference(model).logprobs(PROMPT, choice.token_ids), strict=True)
+    assert 1e-3 < max(abs(ours.logprob - theirs) for ours, theirs in pairs) < most
+
+
+@pytest.mark.parametrize(("plant", "reason"), [(remove_triton, "install Triton"), (remove_the_compiler, "C compiler")])
+def test_quantising_is_refused_where_its_kernels_cannot_run(start_on_card, small_llama, monkeypatch, plant, reason):
+    plant(monkeypatch)
+    with pytest.raises(Misconfigured, match=f"--quantize int8 cannot run on .*{reason}"):
+        start_on_card(small_llama, quantize="int8")
+
+
+def test_quantising_a_mixture_of_experts_is_refused(start_on_card, tmp_path):
+    with pytest.raises(Misconfigured, match="a mixture of experts is quantised only on a CPU"):
+        start_on_card(save_tiny_model(tmp_path, "qwen3_moe"), quantize="int4")
+
+
+def test_the_cache_takes_what_is_left_once_all_else_is_in_place(start_on_card, small_llama, monkeypatch):
+    monkeypatch.setenv("JETFARM_GPU_SKIP", "kernels")
+    monkeypatch.setattr(f"{GPU}.start._spare_bytes", lambda runners: 100 * 2048)
+    engine = start_on_card(small_llama, kv_cache_bytes=None)
+    assert engine.capacity().kv_bytes == engine._core.runner.attention.cache.nbytes == 90 * 2048
+    with pytest.raises(Misconfigured, match="leave 204,800 bytes of the GPU's memory, and the KV cache needs 206,848"):
+        start_on_card(small_llama, kv_cache_bytes=101 * 2048)
+    with pytest.raises(Misconfigured, match="leave 0 bytes"):
+        sizing.pages_that_fit(1000, False, -5, 2048)
+
+
+@pytest.mark.skipif(not CUDA, reason="needs a GPU")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+async def test_on_a_card_every_stage_passes_and_a_full_batch_is_answered(start_on_card, tmp_path, dtype):
+    model = save_tiny_model(tmp_path, hidden_size=256, num_attention_heads=8, head_dim=128, initializer_range=0.05)
+    engine, reference = start_on_card(model, dtype=dtype, kv_cache_bytes=1 << 28), Reference(model)
+    assert stages(engine) == ALL
+    prompts = [[*range(10, 170), *[3 + number] * (1 + number % 40)] for number in range(200)]
+    replies = await run(engine, *(request(prompt=prompt, max_tokens=20, logprobs=0) for prompt in prompts))
+    for prompt, reply in list(zip(prompts, replies, strict=True))[::10]:
+        expected = pytest.approx(reference.logprobs(prompt, reply.choice.token_ids), abs=1e-3 if "32" in dtype else 0.2)
+        assert [entry.logprob for entry in reply.choice.logprobs] == expected
