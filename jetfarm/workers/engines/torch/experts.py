@@ -46,9 +46,9 @@ class Experts(nn.Module):
         if self._normalised:
             weights /= weights.sum(-1, keepdim=True)
         numbers, order = chosen.flatten().sort(stable=True)
-        used, counts = (part.tolist() for part in numbers.unique_consecutive(return_counts=True))
-        shares = weights.flatten()[order, None].split(counts)
-        for number, places, share in zip(used, (order // self._top_k).split(counts), shares, strict=True):
+        used, counts = (part.tolist() for part in torch.unique_consecutive(numbers, return_counts=True))
+        senders, shares = torch.split(order // self._top_k, counts), torch.split(weights.flatten()[order, None], counts)
+        for number, places, share in zip(used, senders, shares, strict=True):
             self._alarm.check()
             gate_and_up, down = self._experts[number]
             target.index_add_(0, places, down(gate_and_up(rows.index_select(0, places))) * share)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from jetfarm.workers.engines.torch.families import logit_cap
@@ -11,15 +12,16 @@ from jetfarm.workers.engines.torch.linear import Packer
 class Head:
     """Everything that a model does between its final norm and its logits."""
 
-    def __init__(self, model: Any, packer: Packer) -> None:
-        """Where the packed head takes over tied weights, the model gets an embedding that reads them there."""
+    def __init__(self, model: Any, packer: Packer, dtype: torch.dtype) -> None:
+        """It leaves the model an embedding that gives rows of that dtype, from the packed head if they are tied."""
         head, original = model.get_output_embeddings(), model.get_input_embeddings()
         self._packed, plain = packer.pack_head(head, head.weight.data_ptr() == original.weight.data_ptr())
         self._cap = logit_cap(model.config)
         self.outputs = self._packed.outputs
-        if plain:
-            scale = getattr(original, "embed_scale", None)
-            model.set_input_embeddings(plain if scale is None else _ScaledEmbedding(plain, scale))
+        if plain or original.weight.dtype != dtype:
+            scale = getattr(original, "scalar_embed_scale", None)
+            plain = plain or nn.Embedding.from_pretrained(original.weight)  # type: ignore[no-untyped-call]
+            model.set_input_embeddings(_Embedding(plain, dtype, scale))
 
     def project(self, rows: Tensor, logits: Tensor) -> None:
         """Fill the float32 `logits`."""
@@ -28,14 +30,15 @@ class Head:
             logits.div_(self._cap).tanh_().mul_(self._cap)
 
 
-class _ScaledEmbedding(nn.Module):
-    """Gemma's. The scale is rounded to the rows' dtype, as it was in training."""
+class _Embedding(nn.Module):
+    """Gemma has a `scale`, which is rounded to the dtype as transformers rounds it."""
 
-    def __init__(self, plain: nn.Module, scale: Tensor) -> None:
+    def __init__(self, plain: nn.Module, dtype: torch.dtype, scale: float | None) -> None:
         super().__init__()
         self._plain = plain
-        self._scale = scale
+        self._dtype = dtype
+        self._scale = None if scale is None else torch.tensor(scale, dtype=dtype)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        rows: Tensor = self._plain(tokens)
-        return rows * self._scale.to(rows.dtype)
+        rows: Tensor = self._plain.forward(tokens).to(self._dtype)
+        return rows if self._scale is None else rows * self._scale

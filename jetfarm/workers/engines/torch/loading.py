@@ -12,8 +12,9 @@ from jetfarm.workers.engines.torch.hardware import Hardware
 
 
 def loading_dtype(checkpoint: Checkpoint, hardware: Hardware) -> torch.dtype:
-    """The hardware's, unless the fused decoder will run the model: it converts each weight as it takes it over."""
-    if hardware.kernels and hardware.dtype == torch.float32 and can_fuse(checkpoint.config):
+    """The hardware's, unless the runner can convert each weight to float32 as it takes it over."""
+    convertible = can_fuse(checkpoint.config) or checkpoint.stored_dtype == torch.bfloat16
+    if hardware.kernels and hardware.dtype == torch.float32 and convertible:
         return checkpoint.stored_dtype or hardware.dtype
     return hardware.dtype
 

@@ -34,17 +34,18 @@ class Runner:
         )
         self._decoder = model.to(self._device).base_model
         packer = Packer(hardware)
-        self._head = Head(model, packer)
+        self._head = Head(model, packer, hardware.dtype)
         if self._device.type == "cpu" and model.config.model_type in WITH_EXPERTS:
             _pack_experts(self._decoder, packer, self.alarm)
         self._fused = None
-        native = kernels and kernels.dtype == hardware.dtype and can_fuse(model.config)
-        if native and kernels and isinstance(self.attention, NativeAttention):
+        if kernels and kernels.dtype == hardware.dtype and can_fuse(model.config):
+            assert isinstance(self.attention, NativeAttention)
             self._fused = FusedDecoder(self._decoder, self.attention, kernels, packer, max_rows)
             self._decoder.layers = nn.ModuleList()  # lets the original weights go
         else:
             if self._device.type == "cpu":
                 _pack_linears(self._decoder, packer)
+                _convert_rest(self._decoder, hardware.dtype)
             self._add_safe_points()
         self.weight_bytes = packer.weight_bytes + sum(weight.nbytes for weight in self._decoder.parameters())
         rows = min(max_rows, max(48, _LOGIT_BYTES // (4 * self._head.outputs)))
@@ -101,3 +102,10 @@ def _pack_linears(decoder: nn.Module, packer: Packer) -> None:
         for name, child in list(parent.named_children()):
             if isinstance(child, nn.Linear | Conv1D):
                 setattr(parent, name, packer.pack([child]))
+
+
+def _convert_rest(decoder: Any, dtype: torch.dtype) -> None:
+    """Norms and the like, which may have been loaded in their files' dtype. The embedding converts only its rows."""
+    large = set(decoder.get_input_embeddings().parameters())
+    for weight in set(decoder.parameters()) - large:
+        weight.data = weight.data.to(dtype)

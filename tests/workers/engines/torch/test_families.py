@@ -7,9 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from jetfarm.workers.engines.interface import Misconfigured
+from jetfarm.workers.engines.interface import EngineOptions, Misconfigured
 from jetfarm.workers.engines.torch import native
+from jetfarm.workers.engines.torch.alarm import Alarm
 from jetfarm.workers.engines.torch.checkpoint import Checkpoint
+from jetfarm.workers.engines.torch.experts import Experts
+from jetfarm.workers.engines.torch.hardware import choose_hardware
+from jetfarm.workers.engines.torch.linear import Packer
 from tests.workers.engines.driving import Reference, ask, request, run
 from tests.workers.engines.tiny import save_tiny_model
 from tests.workers.engines.torch.test_parity import LONGROPE, MODELS, overlapping_prompts, use
@@ -95,3 +99,33 @@ async def test_a_nan_reaches_no_other_job_through_the_experts(path, start, tmp_p
     reference = Reference(model)
     reference.check_greedy(prompts[0], first.choice)
     reference.check_greedy(prompts[2], last.choice)
+
+
+@pytest.mark.parametrize(
+    ("name", "tied", "path"),
+    [
+        ("gemma3", False, None),
+        ("gemma2", True, None),
+        ("gemma2", True, "library"),
+        ("gpt2", True, "library"),
+        ("qwen2-moe-window", False, None),
+    ],
+)
+async def test_files_in_bfloat16_give_float32s_answers(name, tied, path, start, tmp_path, monkeypatch):
+    model = save(tmp_path, name, tie_word_embeddings=tied)
+    edit_weights(model, lambda weights: {name: weight.bfloat16() for name, weight in weights.items()})
+    if path:
+        use(monkeypatch, path)
+    Reference(model).check_greedy(PROMPT, (await ask(start(model), prompt=PROMPT, max_tokens=8, logprobs=0)).choice)
+
+
+def test_quantising_reaches_the_experts_and_spares_the_router(tmp_path):
+    model = save(tmp_path, "qwen3-moe-window")
+    original, taken = (Reference(model).model.model.layers[1].mlp for _ in range(2))
+    packer = Packer(choose_hardware(EngineOptions(model, "float32", "cpu", quantize="int8")))
+    rows = torch.randn(1, 2000, 72, generator=torch.Generator().manual_seed(0))
+    with torch.inference_mode():
+        expected = original(rows)
+        errors = (Experts(taken, packer, Alarm())(rows) - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.min() > 1e-3
+    assert errors.max() < 0.1  # among so many rows, a rounded router would send some to another expert
