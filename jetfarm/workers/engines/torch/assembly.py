@@ -1,6 +1,7 @@
 """Start-up: size the engine for this machine, load the model, and warm it up."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +39,7 @@ class Parts:
     end_tokens: frozenset[int]
     capacity: Capacity
     threads: int
+    kernel_seconds: Callable[[], dict[str, float]]  # by kind of work, the warm-up included
 
 
 def assemble(options: EngineOptions) -> Parts:
@@ -81,7 +83,8 @@ def assemble(options: EngineOptions) -> Parts:
     )
     ends = checkpoint.end_tokens(model, tokenizer)
     end_tokens = frozenset(token for token in ends if 0 <= token < bounds.vocabulary_size)
-    return Parts(core, tokenizer, bounds, end_tokens, capacity, hardware.threads)
+    kernel_seconds = hardware.kernels.seconds if hardware.kernels else dict[str, float]
+    return Parts(core, tokenizer, bounds, end_tokens, capacity, hardware.threads, kernel_seconds)
 
 
 def _check(options: EngineOptions) -> None:

@@ -49,6 +49,7 @@ class TorchEngine:
         self._alarm = self._core.runner.alarm
         self._alarm.handler = self._interrupt
         self._capacity = self._parts.capacity
+        self._warm_up_s = self._parts.kernel_seconds()
         self._vocabulary = Vocabulary(self._parts.tokenizer.backend_tokenizer)
         self._outbox = Outbox()
         self._reporter = Reporter(self._outbox)
@@ -174,6 +175,7 @@ class TorchEngine:
             self._capacity,
             kv_used_tokens=min(scheduler.pool.held * PAGE_TOKENS, self._capacity.kv_tokens),
             preemptions=scheduler.preemptions,
+            kernel_s={kind: spent - self._warm_up_s[kind] for kind, spent in self._parts.kernel_seconds().items()},
             **vars(self._core.counters),
         )
         self._reporter.put(reports, stepping=not scheduler.idle)

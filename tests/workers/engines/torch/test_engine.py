@@ -57,6 +57,7 @@ async def test_jobs_beyond_the_cache_are_preempted_and_finish_correctly(start, r
     assert capacity.preemptions > 0
     assert capacity.kv_used_tokens == 0
     assert sum(reply.last.busy_s for reply in replies) == pytest.approx(capacity.busy_s)
+    assert 0 < capacity.kernel_s["attention"] < sum(capacity.kernel_s.values()) <= capacity.busy_s
 
 
 async def test_a_job_as_large_as_the_cache_runs_and_a_larger_one_is_refused(start):
