@@ -89,7 +89,7 @@ class Measurer:
             pairs = ((row["prompt"], choice) for row in workload.rows for choice in row["choices"])
             tokens = sum(len(encode(context + choice).ids) - len(encode(context).ids) for context, choice in pairs)
             record.scored_tokens[workload.name] = tokens
-        if run := record.median(workload.name):
+        if run := record.median(workload.name) or record.median(workload.name, "draft"):
             arithmetic = self._arithmetic[workload.model]
             record.floors[workload.name] = arithmetic.floor(workload, run.answers.output_tokens, record.flops_per_s)
 

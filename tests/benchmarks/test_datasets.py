@@ -1,3 +1,4 @@
+import gzip
 import hashlib
 
 import pytest
@@ -31,6 +32,12 @@ def test_the_first_source_with_the_right_bytes_is_taken_and_cached(read, tmp_pat
     (tmp_path / "right").write_bytes(CONTENT)
     assert read("missing", "changed", "right") == CONTENT
     assert read("missing") == CONTENT
+
+
+def test_a_packed_source_is_unpacked_and_a_cut_one_passed_over(read, tmp_path):
+    (tmp_path / "cut.gz").write_bytes(gzip.compress(CONTENT)[:-9])
+    (tmp_path / "whole.gz").write_bytes(gzip.compress(CONTENT))
+    assert read("cut.gz", "whole.gz") == CONTENT
 
 
 def test_other_bytes_are_refused_wherever_they_lie(read, tmp_path):
