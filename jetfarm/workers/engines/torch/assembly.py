@@ -12,7 +12,7 @@ from jetfarm.workers.engines.prompts import Bounds
 from jetfarm.workers.engines.torch import memory, sizing, warm_up
 from jetfarm.workers.engines.torch.checkpoint import Checkpoint
 from jetfarm.workers.engines.torch.core import Core
-from jetfarm.workers.engines.torch.gpu.start import make_runners
+from jetfarm.workers.engines.torch.gpu.start import make_runner
 from jetfarm.workers.engines.torch.hardware import choose_hardware
 from jetfarm.workers.engines.torch.loading import loading_dtype, needed_bytes
 from jetfarm.workers.engines.torch.pages import PAGE_TOKENS, PagePool
@@ -59,7 +59,7 @@ def assemble(options: EngineOptions) -> Parts:
     step_tokens = sizing.step_tokens(hardware, parameters)
     with torch.inference_mode():
         max_rows, exact = step_tokens + options.slots, options.kv_cache_bytes is not None
-        (runner,), pages = make_runners([(model, checkpoint.shape)], hardware, pages, max_rows, exact)
+        runner, pages = make_runner(model, checkpoint.shape, hardware, pages, max_rows, exact)
         kv_tokens = (pages - 1) * PAGE_TOKENS  # a lone sequence needs one more page, for the source of a copy
         bounds = Bounds(model.config.vocab_size, model.config.max_position_embeddings, options.model)
         if kv_tokens < bounds.context_tokens:
@@ -78,7 +78,7 @@ def assemble(options: EngineOptions) -> Parts:
         slots=options.slots,
         kv_tokens=kv_tokens,
         dtype=str(hardware.dtype).removeprefix("torch."),
-        weight_bytes=runner.weight_bytes + draft_weight_bytes,
+        weight_bytes=runner.weight_bytes + (draft.runner.weight_bytes if draft else 0),
         kv_bytes=pages * checkpoint.shape.page_bytes(hardware.cache_dtype) + draft_kv_bytes,
     )
     ends = checkpoint.end_tokens(model, tokenizer)

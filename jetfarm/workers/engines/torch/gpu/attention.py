@@ -14,7 +14,6 @@ from jetfarm.workers.engines.torch.gpu.kernels.cache import Rotation, store
 from jetfarm.workers.engines.torch.gpu.step import Step, pack
 
 _PROGRAMS_A_PROCESSOR = 4
-_INTERPRETED_PROCESSORS = 8
 _SPARE_PARTS = 512
 
 
@@ -26,7 +25,7 @@ class TritonAttention(Attention):
         self.shape = shape
         self.cache = cache
         self.group = shape.heads // shape.kv_heads
-        device, processors = cache.device, _INTERPRETED_PROCESSORS
+        device, processors = cache.device, 1  # in Triton's interpreter
         if cache.is_cuda:
             processors = torch.cuda.get_device_properties(device).multi_processor_count
         self.wanted_tiles = -(-_PROGRAMS_A_PROCESSOR * processors // shape.kv_heads)

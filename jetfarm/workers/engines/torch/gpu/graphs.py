@@ -15,7 +15,6 @@ from jetfarm.workers.engines.torch.gpu.tiles import NARROW, WIDE
 # In rows. Beyond the last, the card takes longer over a layer than the host takes to launch one.
 SIZES = (1, 2, 4, 8, 16, 32, 48, *range(64, 513, 32))
 _STEP_NUMBERS = 1 << 22  # holds the page tables of 256 sequences of over 200,000 tokens
-_MOVING_PROGRAMS = 64
 
 
 class Graphs:
@@ -54,7 +53,7 @@ class Graphs:
         """Every kernel that any step of that size could need. A program with no tile ends at once."""
         queries, spare = rows * attention.group, attention.wanted_tiles
         wide = -(-queries // WIDE) + spare if queries > NARROW else 0
-        return Step(self._numbers, rows, narrow=rows + spare, wide=wide, moves=_MOVING_PROGRAMS, merging=True)
+        return Step(self._numbers, rows, narrow=rows + spare, wide=wide, moves=2 * spare, merging=True)
 
 
 def _fill(hidden: Tensor, forward: Callable[[Step], Tensor], step: Step) -> None:

@@ -29,6 +29,10 @@ class Codes:
         codes, scales, lows = (torch.cat(each) for each in zip(*pieces, strict=True))
         return cls(codes, scales, lows, weight.shape[1], bits)
 
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes + self.lows.nbytes
+
     def __getitem__(self, outputs: slice) -> "Codes":
         return Codes(self.codes[outputs], self.scales[outputs], self.lows[outputs], self.inputs, self.bits)
 

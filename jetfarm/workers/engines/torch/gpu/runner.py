@@ -50,6 +50,7 @@ class GpuRunner(Runner):
         if quantize:
             self.products += linear.quantise_rest(self.decoder, device, quantize)
         super().__init__(model, shape, replace(hardware, quantize=None), pages, max_rows)
+        self.weight_bytes += sum(product.weight.nbytes for product in self.products)
         rows = min(max_rows, max(48, _LOGIT_BYTES // (4 * self._head.outputs)))
         self._logits = torch.empty(DEPTHS, rows, self._head.outputs, dtype=torch.float32, device=device)
         self.logit_bytes = self._logits[0].nbytes

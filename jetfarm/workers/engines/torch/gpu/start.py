@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -34,30 +34,29 @@ _REFERENCE_BYTES = 3 << 30  # the reference attention's
 _TRITON_ADVICE = "They need Triton, a C compiler and Python's headers, and a card of compute capability 8 or more."
 
 
-def make_runners(
-    models: Sequence[tuple[Any, Shape]], hardware: Hardware, pages: int, max_rows: int, exact: bool
-) -> tuple[list[Runner], int]:
-    """A runner for each model on this hardware, and the pages that each one's cache has.
+def make_runner(
+    model: Any, shape: Shape, hardware: Hardware, pages: int, max_rows: int, exact: bool
+) -> tuple[Runner, int]:
+    """The runner for this hardware, and the pages of its cache.
 
-    On a card that may be fewer than `pages`, unless the user has asked for that `exact` size.
+    On a card those may be fewer than `pages`, unless that size is `exact`. So of several models, load the large last.
     """
     if not _takes_gpu_path(hardware):
-        return [Runner(model, shape, hardware, pages, max_rows) for model, shape in models], pages
+        return Runner(model, shape, hardware, pages, max_rows), pages
     skipped = _skipped()
     if hardware.dtype == torch.float32:
         torch.set_float32_matmul_precision("highest")  # no TF32
     with on(hardware.device):
-        runners = [_build(model, shape, hardware, max_rows, skipped) for model, shape in models]
-        page_bytes = sum(shape.page_bytes(hardware.dtype) for _, shape in models)
-        pages = sizing.pages_that_fit(pages, exact, _spare_bytes(runners), page_bytes)
-        for runner in runners:
-            captured = runner.graphs is not None
-            runner.resize(pages)
-            torch.cuda.empty_cache()  # of the trial's graphs, since nothing can be freed during a capture
-            if captured:
-                with _stage("graphs"):
-                    runner.graphs = runner.capture()
-    return list(runners), pages
+        runner = _build(model, shape, hardware, max_rows, skipped)
+        pages = sizing.pages_that_fit(pages, exact, _spare_bytes(runner), shape.page_bytes(hardware.dtype))
+        captured = runner.graphs is not None
+        runner.resize(pages)
+        torch.cuda.empty_cache()  # of the trial's graphs, since nothing can be freed during a capture
+        if captured:
+            with _stage("graphs"):
+                runner.graphs = runner.capture()
+    log.info("GPU stages in use: %s.", ", ".join(stages_of(runner)) or "none")
+    return runner, pages
 
 
 def stages_of(runner: Runner) -> list[str]:
@@ -99,7 +98,6 @@ def _build(model: Any, shape: Shape, hardware: Hardware, max_rows: int, skipped:
             graphs = runner.capture()
             checks.check_graphs(runner, graphs)
             runner.graphs = graphs
-    log.info("GPU stages that passed their checks: %s.", ", ".join(stages_of(runner)) or "none")
     return runner
 
 
@@ -144,12 +142,11 @@ def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {lines[0][:200].rstrip('.')}"
 
 
-def _spare_bytes(runners: Sequence[GpuRunner]) -> int:
+def _spare_bytes(runner: GpuRunner) -> int:
     """What is free beside the weights, buffers and graphs, less what the largest steps will take."""
-    device = runners[0].device
-    working = max(_step_bytes(runner) + _SAMPLING_PIECES * runner.logit_bytes for runner in runners)
+    working = _step_bytes(runner) + _SAMPLING_PIECES * runner.logit_bytes
     torch.cuda.empty_cache()
-    return memory.available_bytes(device) - DEPTHS * working
+    return memory.available_bytes(runner.device) - DEPTHS * working
 
 
 def _step_bytes(runner: GpuRunner) -> int:

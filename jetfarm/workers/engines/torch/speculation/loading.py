@@ -8,9 +8,10 @@ import torch
 from jetfarm.workers.engines.interface import EngineFailed, EngineOptions, Misconfigured
 from jetfarm.workers.engines.torch import memory
 from jetfarm.workers.engines.torch.checkpoint import Checkpoint
+from jetfarm.workers.engines.torch.gpu.start import make_runner
 from jetfarm.workers.engines.torch.hardware import Hardware
-from jetfarm.workers.engines.torch.pages import PAGE_TOKENS, pages_for
-from jetfarm.workers.engines.torch.runner import Runner
+from jetfarm.workers.engines.torch.loading import loading_dtype, needed_bytes
+from jetfarm.workers.engines.torch.pages import pages_for
 from jetfarm.workers.engines.torch.sampling import Sampler
 from jetfarm.workers.engines.torch.speculation.controller import MOST_MODEL_DRAFTS
 from jetfarm.workers.engines.torch.speculation.draft_model import PASS_ROWS, DraftModel
@@ -41,9 +42,9 @@ class DraftCheckpoint:
             raise _blamed(options.draft_model, error) from error
         _check_vocabulary(checkpoint.name, own_tokenizer.get_vocab(), target.name, tokenizer.get_vocab())
         # Its passes are all reading of weights, and its rounding cannot change an answer.
-        if hardware.device.type == "cpu" and getattr(hardware, "can_quantize", False):
+        if hardware.device.type == "cpu" and hardware.can_quantize and hardware.dtype != torch.float16:
             hardware = replace(hardware, quantize="int8")
-        weight_bytes = hardware.weight_bytes(checkpoint.count_parameters())
+        weight_bytes = needed_bytes(checkpoint, hardware, checkpoint.count_parameters())
         page_bytes = checkpoint.shape.page_bytes(hardware.cache_dtype)
         room = memory.available_bytes(hardware.device) - taken - weight_bytes
         context_tokens = min(checkpoint.config.max_position_embeddings, target.config.max_position_embeddings)
@@ -56,20 +57,16 @@ class DraftCheckpoint:
         pages = max(pages, _FEWEST_PAGES)
         return cls(checkpoint, hardware, pages, weight_bytes, pages * page_bytes)
 
-    @property
-    def context_tokens(self) -> int:
-        """One page is left for the source of a copy."""
-        return min(int(self.checkpoint.config.max_position_embeddings), (self.pages - 1) * PAGE_TOKENS)
-
     def load(self, target_vocabulary: int) -> DraftModel:
+        checkpoint, hardware, config = self.checkpoint, self.hardware, self.checkpoint.config
         try:
-            model = self.checkpoint.load_model(self.hardware.dtype)
+            model = checkpoint.load_model(loading_dtype(checkpoint, hardware))
+            with torch.inference_mode():
+                runner, pages = make_runner(model, checkpoint.shape, hardware, self.pages, PASS_ROWS, False)
         except EngineFailed as error:
-            raise _blamed(self.checkpoint.name, error) from error
-        with torch.inference_mode():
-            runner = Runner(model, self.checkpoint.shape, self.hardware, self.pages, PASS_ROWS)
-        sampler, vocabulary = Sampler(self.hardware.kernels, runner.alarm), self.checkpoint.config.vocab_size
-        return DraftModel(runner, sampler, self.pages, self.context_tokens, vocabulary, target_vocabulary)
+            raise _blamed(checkpoint.name, error) from error
+        sampler = Sampler(hardware.kernels, runner.alarm)
+        return DraftModel(runner, sampler, pages, config.max_position_embeddings, config.vocab_size, target_vocabulary)
 
 
 def _blamed(name: str, error: EngineFailed) -> EngineFailed:
