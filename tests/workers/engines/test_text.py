@@ -98,6 +98,14 @@ def test_text_released_token_by_token_equals_the_decoded_text(tokenizer):
         assert "".join(map(detokenizer.add, tokens)) == tokenizer.decode(tokens)
 
 
+def test_text_made_in_bulk_equals_text_released_token_by_token(tokenizer):
+    vocabulary, rng = Vocabulary(tokenizer), random.Random(0)
+    for number, text in enumerate(texts(200)):
+        tokens = [token for token in tokenizer.encode(text).ids if rng.random() < 0.9]  # which breaks some characters
+        one, other = (Detokenizer(vocabulary, opening=number % 2) for _ in range(2))
+        assert one.add_all(tokens[:9]) + one.add_all(tokens[9:]) == "".join(map(other.add, tokens))
+
+
 def test_a_completion_keeps_the_space_before_its_first_word(tokenizer):
     assert Detokenizer(Vocabulary(tokenizer)).add(tokenizer.encode("b the").ids[-1]) == " the"
 

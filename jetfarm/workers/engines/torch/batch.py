@@ -42,25 +42,19 @@ class Batch:
         tokens, pages = array("i"), array("i")
         shapes: list[int] = []
         for span in spans:
-            shapes += (span.start, span.stop - span.start, span.logit_rows, pages_for(span.stop))
+            shapes += (span.start, span.stop - span.start, span.logit_rows)
             tokens += span.sequence.tokens[span.start : span.stop]
             tokens.extend(span.draft)
-            pages.fromlist(span.sequence.table.pages[: shapes[-1]])
-        starts, counts, logit_counts, page_counts = np.array(shapes, np.int32).reshape(-1, 4).T.copy()
-        return cls.joined(tokens, starts, counts, logit_counts, page_counts, np.array(pages, np.int32), copies)
+            pages.fromlist(span.sequence.table.pages[: pages_for(span.stop)])
+        starts, counts, logit_counts = np.array(shapes, np.int32).reshape(-1, 3).T.copy()
+        return cls.joined(tokens, starts, counts, logit_counts, np.array(pages, np.int32), copies)
 
     @classmethod
     def joined(
-        cls,
-        tokens: Tokens,
-        starts: Ints,
-        counts: Ints,
-        logit_counts: Ints,
-        page_counts: Ints,
-        tables: Ints,
-        copies: Sequence[Copy],
+        cls, tokens: Tokens, starts: Ints, counts: Ints, logit_counts: Ints, tables: Ints, copies: Sequence[Copy]
     ) -> Self:
         """From the spans' joined tokens and tables, and a number for each span in the other arrays."""
+        page_counts = (starts + counts + (PAGE_TOKENS - 1)) // PAGE_TOKENS
         table_starts = page_counts.cumsum(dtype=np.int32) - page_counts
         if len(tokens) == len(counts):
             first_rows, positions, row_tables = np.arange(len(counts), dtype=np.int32), starts, table_starts

@@ -8,7 +8,7 @@ from torch import Tensor
 from jetfarm.workers.engines.choices import BROKEN_LOGITS, Logprobs
 from jetfarm.workers.engines.torch.generation import Answer
 from jetfarm.workers.engines.torch.job import Job, Report
-from jetfarm.workers.engines.torch.lineup import Lineup, Seat
+from jetfarm.workers.engines.torch.lineup import Lineup, Member
 from jetfarm.workers.engines.torch.runner import Runner
 from jetfarm.workers.engines.torch.sampling import Draws, Sampler
 from jetfarm.workers.engines.torch.scheduler import Plan, Scheduler, Sequence, Span
@@ -65,7 +65,7 @@ class Core:
     def step(self) -> list[Report]:
         """The alarm's handler may `suspend` it, and then `add`, `abort` and `interject`."""
         started_s = self._alarm.own_time_s()
-        reports = self._run(self.scheduler.schedule(self._lineup.spans), self._lineup, started_s)
+        reports = self._run(self.scheduler.schedule(self._lineup.steady), self._lineup, started_s)
         ending, self._ending = self._ending, {}
         for request_id, aborted in ending.items():
             if job := self._jobs.get(request_id):
@@ -85,13 +85,15 @@ class Core:
         return reports
 
     def _run(self, plan: Plan[Sequence], lineup: Lineup, started_s: float) -> list[Report]:
-        ready = lineup.seat(plan)
+        ready = lineup.join(plan)
         if self._speculator:
             self._speculator.draft(plan, ready)
             self.counters.drafted_tokens += sum(len(span.draft) for span in plan.drafted)
         drafted_s = self._alarm.own_time_s()
         batch, draws = lineup.lay_out(plan)
-        branches = [(seat.span, seat.sequence) for seat in lineup.newcomers if isinstance(seat.sequence, Branch)]
+        branches = [
+            (member.span, member.sequence) for member in lineup.newcomers if isinstance(member.sequence, Branch)
+        ]
         readers = [(span, branch.job, *reader) for span, branch in branches for reader in branch.readers(span.stop)]
 
         # No job is changed in here, since any span may turn out void.
@@ -103,10 +105,10 @@ class Core:
         self.scheduler.commit(plan)
         events = lineup.take(tokens, voided=bool(plan.orphans))
         self.counters.decode_tokens += len(plan.spans) - len(events)
-        for seat, row in events:
-            if seat.draws and isinstance(seat.sequence, Answer) and not seat.span.void:
-                rows = slice(row, row + len(seat.draws))
-                self._accept(seat.sequence, seat.span.draft, tokens[rows], logprobs[rows])
+        for member, row in events:
+            if member.samples and isinstance(member.sequence, Answer) and not member.span.void:
+                rows = slice(row, row + member.samples)
+                self._accept(member.sequence, member.span.draft, tokens[rows], logprobs[rows])
         self._score(branches, readers, read)
         self.counters.prefill_tokens += sum(map(_prefilled, lineup.newcomers))
 
@@ -115,8 +117,8 @@ class Core:
             self._speculator.observe(plan, ready, started_s + seconds - drafted_s)
         self.counters.steps += 1
         self.counters.busy_s += seconds
-        news = dict.fromkeys(seat.sequence.job for seat in lineup.streaming())
-        news.update((job, None) for seat, _ in events if (job := seat.sequence.job).done)
+        news = dict.fromkeys(member.sequence.job for member in lineup.streaming())
+        news.update((job, None) for member, _ in events if (job := member.sequence.job).done)
         lineup.advance(seconds / len(batch.tokens))
         return self._report(news)
 
@@ -187,7 +189,7 @@ class Core:
             return []
         del self._jobs[job.id]
         if job.unfinished:
-            self._lineup = Lineup()  # some may have had seats
+            self._lineup = Lineup()  # some may be among its members
             for sequence in job.sequences:
                 self.scheduler.remove(sequence)
         for sequence in job.sequences:
@@ -196,7 +198,7 @@ class Core:
         return [job.report(aborted)]
 
 
-def _prefilled(seat: Seat) -> int:
-    span, sequence = seat.pair
+def _prefilled(member: Member) -> int:
+    span, sequence = member.pair
     decodes = isinstance(sequence, Answer) and span.start >= sequence.job.settings.prompt_tokens
     return 0 if decodes else span.stop - span.start - len(span.draft)

@@ -1,6 +1,6 @@
 """The torch engine's threads: three that tokenise, one that steps, and one that writes the text.
 
-submit ──▶ tokenising ──▶ inbox ──▶ Core.step ──▶ Reporter ──▶ outbox ──▶ outputs
+submit ──▶ Intake ──▶ inbox ──▶ Core.step ──▶ Reporter ──▶ outbox ──▶ outputs
 
 An interactive job also rings the alarm, so that the step in progress looks at the inbox.
 """
@@ -8,7 +8,6 @@ An interactive job also rings the alarm, so that the step in progress looks at t
 import atexit
 import dataclasses
 import gc
-import itertools
 import logging
 import os
 import queue
@@ -18,18 +17,15 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from jetfarm.errors import InvalidJob
-from jetfarm.protocol import limits
 from jetfarm.protocol.bodies import EmbedBody, ScoreBody
-from jetfarm.protocol.results import Error
 from jetfarm.workers.engines.detokenizer import Vocabulary
-from jetfarm.workers.engines.encoder import PIECE_CHARS
+from jetfarm.workers.engines.intake import Arrivals, Intake
 from jetfarm.workers.engines.interface import Capacity, EngineFailed, EngineOptions, Misconfigured, Output, Request
 from jetfarm.workers.engines.outbox import Outbox
-from jetfarm.workers.engines.prompts import PromptBuilder, size_of
+from jetfarm.workers.engines.prompts import PromptBuilder
 from jetfarm.workers.engines.torch.job import Job, Report
 from jetfarm.workers.engines.torch.pages import PAGE_TOKENS
 from jetfarm.workers.engines.torch.reporter import Reporter
-from jetfarm.workers.engines.torch.scheduler import URGENT
 from jetfarm.workers.engines.torch.scoring import ScoreJob
 
 if TYPE_CHECKING:
@@ -37,7 +33,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Lane = queue.PriorityQueue[tuple[int, int, Request | None]]  # by priority, then arrival
+_SWITCH_S = 0.001  # how long a step waits for the GIL when another thread is busy; Python's default is 5 ms
 
 
 class TorchEngine:
@@ -54,36 +50,25 @@ class TorchEngine:
         self._outbox = Outbox()
         self._reporter = Reporter(self._outbox)
         self._closed = False
-        self._lock = threading.Lock()
-        self._arriving: dict[int, bool] = {}  # requests that the core has yet to see, and whether each was aborted
-        self._inbox: queue.SimpleQueue[Job | Output | int | None] = queue.SimpleQueue()  # an int is an abort
-        # Nobody else waits behind a huge prompt, and an interactive job waits behind no other kind.
-        self._lanes = self._huge_lane, self._urgent_lane, self._other_lane = Lane(), Lane(), Lane()
-        self._arrivals = itertools.count()
+        self._inbox: queue.SimpleQueue[Arrivals[Job] | int | None] = queue.SimpleQueue()  # an int is an abort
+        # Jobs go on one by one, so that the first step overlaps the tokenising of the rest.
+        self._intake: Intake[Job] = Intake(
+            lambda: PromptBuilder(self._parts.tokenizer, self._parts.bounds),
+            self._prepare,
+            self._post,
+            whole_batches=False,
+        )
+        sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_S))
         self._threads = [threading.Thread(target=self._run, name="jetfarm-engine", daemon=True), self._reporter.thread]
-        for lane in self._lanes:
-            builder = PromptBuilder(self._parts.tokenizer, self._parts.bounds)
-            builder.warm_up()
-            thread = threading.Thread(target=self._tokenise, args=(lane, builder), name="jetfarm-tokens", daemon=True)
-            self._threads.append(thread)
         for thread in self._threads:
             thread.start()
         atexit.register(self.close)  # a thread that is inside torch when the interpreter ends aborts the process
 
     def submit(self, requests: Sequence[Request]) -> None:
-        with self._lock:
-            self._arriving.update((request.id, False) for request in requests)
-        for request in sorted(requests, key=lambda request: request.priority):
-            lane = self._urgent_lane if request.priority == URGENT else self._other_lane
-            lane = self._huge_lane if size_of(request.body) > PIECE_CHARS else lane
-            lane.put((request.priority, next(self._arrivals), request))
+        self._intake.submit(requests)
 
     def abort(self, request_id: int) -> None:
-        with self._lock:
-            if request_id in self._arriving:
-                self._arriving[request_id] = True
-            else:
-                self._inbox.put(request_id)
+        self._intake.abort(request_id)
 
     def capacity(self) -> Capacity:
         return self._capacity
@@ -99,23 +84,14 @@ class TorchEngine:
         self._outbox.fail(failure)
         self._reporter.stop(failure)
         self._inbox.put(None)
-        for lane in self._lanes:
-            lane.put((-1, next(self._arrivals), None))
+        self._intake.close()
         for thread in self._threads:
             thread.join(timeout=5)  # a hung step must not keep the process from ending
 
-    def _tokenise(self, lane: Lane, builder: PromptBuilder) -> None:
-        while (request := lane.get()[2]) is not None and not self._closed:
-            try:
-                self._inbox.put(self._prepare(request, builder))
-            except InvalidJob as error:
-                self._inbox.put(Output(request.id, done=True, error=Error(error.code, str(error))))
-            except Exception as error:  # whatever one job does to the tokenizer costs that job alone
-                log.exception("Cannot prepare a job")
-                message = f"The job could not be tokenised: {error!r}"[: limits.ERROR_CHARS]
-                self._inbox.put(Output(request.id, done=True, error=Error("engine_error", message)))
-            if request.priority == URGENT:
-                self._alarm.ring()
+    def _post(self, message: Arrivals[Job] | int) -> None:
+        self._inbox.put(message)
+        if isinstance(message, Arrivals) and message.urgent:
+            self._alarm.ring()
 
     def _prepare(self, request: Request, builder: PromptBuilder) -> Job:
         from jetfarm.workers.engines.torch.generation import GenerationJob
@@ -160,12 +136,9 @@ class TorchEngine:
             if isinstance(message, int):
                 reports += self._core.abort(message)
             elif message is not None:
-                with self._lock:
-                    aborted = self._arriving.pop(message.id if isinstance(message, Job) else message.request_id, False)
-                if isinstance(message, Job):
-                    reports += self._core.add(message) + (self._core.abort(message.id) if aborted else [])
-                else:
-                    self._outbox.put([message])
+                for job, aborted in self._intake.claim(message):
+                    reports += self._core.add(job) + (self._core.abort(job.id) if aborted else [])
+                self._outbox.put(message.refusals)
         return reports
 
     def _publish(self, reports: list[Report]) -> None:

@@ -23,7 +23,6 @@ class GenerationJob(Job):
         self.max_tokens = prompt.max_tokens
         self.noise_key = mix(0, secrets.randbits(64) if body.seed is None else body.seed)
         self._writers: list[ChoiceWriter] = []  # also of choices that need no more tokens, but owe some text
-        self._answers: list[Answer] = []
         logged = {choice.index: choice for choice in request.resume}
         for index in range(body.n):
             earlier = logged.get(index)
@@ -34,12 +33,12 @@ class GenerationJob(Job):
                     self.error = MISMATCHED_LOG
                 if not writer.finish_reason:
                     tokens = prompt.tokens + earlier.token_ids if earlier else prompt.tokens
-                    self._answers.append(Answer(self, request, index, tokens, writer, vocabulary))
-        self.sequences = list(self._answers)
+                    self.sequences.append(Answer(self, request, index, tokens, writer, vocabulary))
         self.unfinished = len(self.sequences)
 
     def _add_answer(self, output: Output, lengths: list[int]) -> None:
-        for answer, length in zip(self._answers, lengths, strict=True):
+        for answer, length in zip(self.sequences, lengths, strict=True):
+            assert isinstance(answer, Answer)
             answer.write(length)
         for writer in self._writers:
             if output.aborted and not writer.finish_reason:
@@ -60,7 +59,7 @@ class Answer(Sequence):
         writer: ChoiceWriter,
         vocabulary: Vocabulary,
     ) -> None:
-        super().__init__(request.tenant, request.priority, tokens, len(tokens) - 1)
+        super().__init__(request.tenant, request.priority, tokens, len(tokens) - 1, job.max_tokens)
         settings, body = job.settings, job.settings.body
         self.job = job
         self.noise_key = mix(job.noise_key, index)

@@ -43,6 +43,8 @@ class Job(ABC):
         )
         if report.error is None:
             self._add_answer(output, report.lengths)
+        if report.done:
+            self.sequences = []  # they point back here, and would await a full garbage collection
         return output
 
     @abstractmethod

@@ -44,7 +44,7 @@ def _lowest_kept(logits: Tensor, temperatures: Tensor, filters: NDArray[np.float
     size, (any_top_k, any_top_p, _) = logits.shape[1], (filters != (0, 1, 0)).any(0)
     top_k, top_p, min_p = send(filters, logits.device).T[:, :, None]
     top = logits.amax(-1, keepdim=True)
-    lowest = top + temperatures * min_p.log()
+    lowest: Tensor = top + temperatures * min_p.log()
     if not (any_top_k or any_top_p):
         return lowest
     ranks = _in_order((logits + 0.0).view(torch.int32)).long() + 2**31  # -0 ranks as 0

@@ -5,7 +5,7 @@ choice, the position and the token. That samples the softmax exactly, and no bat
 """
 
 import struct
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar, overload
 
@@ -25,7 +25,7 @@ from jetfarm.workers.engines.torch.picking import send
 _64_BITS = 2**64 - 1
 Key = TypeVar("Key", int, NDArray[np.uint64])
 
-# What the sampler needs of every row, so that only one with penalties, a bias or logprobs is looked at in Python.
+# What the sampler needs of every row, so that only one with penalties or a bias is looked at in Python.
 _KNOBS = np.dtype(
     [
         ("noise_key", np.uint64),
@@ -36,17 +36,19 @@ _KNOBS = np.dtype(
         ("penalised", np.bool_),
         ("biased", np.bool_),
         ("reported", np.bool_),
+        ("alternatives", np.int32),
     ]
 )
-_PACKED_KNOBS = struct.Struct("=Qf3fii???")
+_PACKED_KNOBS = struct.Struct("=Qf3fii???i")
 
 
 def mix(key: Key, number: Key) -> Key:
     """A new 64-bit noise key from an old one and a number (SplitMix64's output function)."""
-    key = (key + (number + 1) * 0x9E3779B97F4A7C15) & _64_BITS
-    key = ((key ^ key >> 30) * 0xBF58476D1CE4E5B9) & _64_BITS
-    key = ((key ^ key >> 27) * 0x94D049BB133111EB) & _64_BITS
-    return key ^ key >> 31
+    bits: Any = (key + (number + 1) * 0x9E3779B97F4A7C15) & _64_BITS
+    bits = ((bits ^ bits >> 30) * 0xBF58476D1CE4E5B9) & _64_BITS
+    bits = ((bits ^ bits >> 27) * 0x94D049BB133111EB) & _64_BITS
+    mixed: Key = bits ^ bits >> 31
+    return mixed
 
 
 class Settings:
@@ -63,8 +65,9 @@ class Settings:
     def knobs(self, noise_key: int) -> bytes:
         body = self.body
         filters = max(0, body.top_k), body.top_p, body.min_p
+        counts = self.prompt_tokens, body.min_tokens
         flags = self.penalised, bool(self.bias), self.alternatives is not None
-        return _PACKED_KNOBS.pack(noise_key, body.temperature, *filters, self.prompt_tokens, body.min_tokens, *flags)
+        return _PACKED_KNOBS.pack(noise_key, body.temperature, *filters, *counts, *flags, self.alternatives or 0)
 
 
 @dataclass(slots=True)
@@ -82,28 +85,32 @@ class Draw:
 
 
 class Draws(Sequence[Draw]):
-    """Draws with their knobs as columns."""
+    """Draws as columns. A `Draw` is made only for a row that is asked for."""
 
-    def __init__(self, draws: Sequence[Draw], knobs: NDArray[np.void], positions: NDArray[np.int32]) -> None:
-        """`positions` are those of the tokens to be drawn."""
-        self._draws = draws
-        self._positions = positions
+    def __init__(
+        self, draw: Callable[[int], Draw], rows: range, knobs: NDArray[np.void], generated: NDArray[np.int32]
+    ) -> None:
+        self._draw = draw
+        self._rows = rows
         self.knobs = knobs
-        self.generated = positions - knobs["prompt_tokens"]
+        self.generated = generated
 
     @classmethod
-    def packed(cls, draws: Sequence[Draw], knobs: bytes, positions: NDArray[np.int32]) -> Self:
-        return cls(draws, np.frombuffer(knobs, _KNOBS), positions)
+    def packed(cls, draw: Callable[[int], Draw], knobs: bytes, positions: NDArray[np.int32]) -> Self:
+        """`positions` are those of the tokens to be drawn."""
+        columns = np.frombuffer(knobs, _KNOBS)
+        return cls(draw, range(len(columns)), columns, positions - columns["prompt_tokens"])
 
     @classmethod
     def of(cls, draws: Sequence[Draw]) -> Self:
         if isinstance(draws, cls):
             return draws
         knobs = b"".join(draw.settings.knobs(draw.noise_key) for draw in draws)
-        return cls.packed(draws, knobs, np.array([len(draw.tokens) + len(draw.draft) for draw in draws], np.int32))
+        positions = np.array([len(draw.tokens) + len(draw.draft) for draw in draws], np.int32)
+        return cls.packed(draws.__getitem__, knobs, positions)
 
     def __len__(self) -> int:
-        return len(self._draws)
+        return len(self._rows)
 
     @overload
     def __getitem__(self, rows: int) -> Draw: ...
@@ -111,11 +118,11 @@ class Draws(Sequence[Draw]):
     def __getitem__(self, rows: slice) -> "Draws": ...
     def __getitem__(self, rows: int | slice) -> "Draw | Draws":
         if isinstance(rows, slice):
-            return Draws(self._draws[rows], self.knobs[rows], self._positions[rows])
-        return self._draws[rows]
+            return Draws(self._draw, self._rows[rows], self.knobs[rows], self.generated[rows])
+        return self._draw(self._rows[rows])
 
     def flagged(self, flag: str) -> dict[int, Draw]:
-        return {row: self._draws[row] for row in self.knobs[flag].nonzero()[0].tolist()}
+        return {row: self._draw(self._rows[row]) for row in self.knobs[flag].nonzero()[0].tolist()}
 
 
 class Sampler:
@@ -127,16 +134,16 @@ class Sampler:
         """A token for each row, or -1 where the logits are not numbers. Overwrites the logits."""
         draws = Draws.of(draws)
         logprobs: list[Logprobs | None] = [None] * len(draws)
-        reported = {row: draw.settings.alternatives or 0 for row, draw in draws.flagged("reported").items()}
-        if not reported:
+        reported = draws.knobs["reported"].nonzero()[0]
+        if not len(reported):
             return self.choose(logits, draws).tolist(), logprobs
-        rows = send(np.array(list(reported)), logits.device)
+        rows, counts = send(reported, logits.device), draws.knobs["alternatives"][reported].tolist()
         raw = logits.index_select(0, rows)
         tokens = self.choose(logits, draws)
-        likeliest = raw.topk(min(max(reported.values()), raw.shape[1])).indices
+        likeliest = raw.topk(min(max(counts), raw.shape[1])).indices
         columns = torch.cat((tokens[rows, None].clamp(min=0), likeliest), 1)
         values = (raw.gather(1, columns) - self._log_totals(raw)[:, None]).clamp(LOGPROB_FLOOR, 0).tolist()
-        for (row, count), others, (chosen, *top) in zip(reported.items(), likeliest.tolist(), values, strict=True):
+        for row, count, others, (chosen, *top) in zip(reported, counts, likeliest.tolist(), values, strict=True):
             logprobs[row] = Logprobs(chosen, list(zip(others[:count], top, strict=False)))
         return tokens.tolist(), logprobs
 

@@ -3,14 +3,14 @@
 import itertools
 from array import array
 from bisect import bisect_left, insort
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Generic, TypeVar
 
 from jetfarm.workers.engines.torch.pages import PAGE_TOKENS, Copy, PagePool, PageTable, pages_for
 
-URGENT = 0  # the priority of interactive jobs
+URGENT, BULK = 0, 2  # the priorities of interactive and of bulk jobs
 # How many steps of urgent prompts may go ahead of one ordinary step. The rest of a flood shares the ordinary steps,
 # so it is batched, and the streams that have begun are not held up for ever.
 _HEAD_START_STEPS = 8
@@ -19,17 +19,21 @@ _HEAD_START_STEPS = 8
 class Sequence:
     """A run of tokens to put through the model: one choice of a generation, or one branch of a score."""
 
-    def __init__(self, tenant: str, priority: int, tokens: Iterable[int], logits_from: int) -> None:
+    def __init__(
+        self, tenant: str, priority: int, tokens: Iterable[int], logits_from: int, max_tokens: int = 0
+    ) -> None:
         self.tokens = array("i", tokens)
         self.logits_from = logits_from  # the first position whose logits are still wanted, so it cannot be shared
         self.table = PageTable(tenant)
         self.rank = (priority, 0)  # then arrival; the lowest is admitted first and preempted last
         self.computed = 0  # tokens whose keys and values are in the cache
         self.found_cached: int | None = None  # tokens shared at its first admission
+        self.length_class = max_tokens.bit_length()  # of its answer; rough, so that like jobs keep their prefix order
+        self.patience = 0  # how many more may overtake it
 
 
 S = TypeVar("S", bound=Sequence)
-_rank, _sequence = attrgetter("rank"), attrgetter("sequence")
+_rank, _sequence, _length_class = attrgetter("rank"), attrgetter("sequence"), attrgetter("length_class")
 
 
 @dataclass(slots=True)
@@ -61,13 +65,22 @@ class Plan(Generic[S]):
     budget: int  # what is left for prefill and drafts; each sequence's first token is outside it
     rows_left: int  # for tokens of any kind but drafts
     spans: list[Span[S]] = field(default_factory=list)
-    carried: int = 0  # how many of them are the `steady` ones that `schedule` was given. They come first
+    rows: int = 0  # of all of them, drafts included
+    carried: int = 0  # how many of them are the `steady` ones that `schedule` was given; they come first
     drafted: list[Span[S]] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
     orphans: list[int] = field(default_factory=list)  # the pages that void spans write, held until the step ends
     admitting: bool = True  # until one sequence is refused, so that none overtakes it
     prefilling: bool = False
     interruptible: bool = False  # it has work that is not urgent
+
+
+@dataclass(frozen=True, slots=True)
+class Steady(Generic[S]):
+    """Spans for some running sequences, each of the one token that its sequence lacks."""
+
+    spans: list[Span[S]]
+    growing: list[S]  # those of the sequences that may have no page for it yet
 
 
 class Scheduler(Generic[S]):
@@ -101,6 +114,7 @@ class Scheduler(Generic[S]):
 
     def add(self, sequence: S) -> None:
         sequence.rank = (sequence.rank[0], next(self._arrivals))
+        sequence.patience = self._slots if sequence.rank[0] == BULK else 0
         insort(self.waiting, sequence, key=_rank)
 
     def remove(self, sequence: S) -> None:
@@ -111,15 +125,14 @@ class Scheduler(Generic[S]):
                 del queue[at]
                 self.pool.close(sequence.table, sequence.tokens, sequence.computed)
 
-    def schedule(self, steady: Collection[Span[S]] = ()) -> Plan[S]:
+    def schedule(self, steady: Steady[S] | None = None) -> Plan[S]:
         """The next step. `commit` it before asking for another.
 
-        `steady` saves work and changes no decision. It holds spans for some running sequences, each of the one token
-        that its sequence lacks and has a page for. The plan takes all of them or none.
+        `steady` saves work and changes no decision. The plan takes all of its spans or none.
         """
         plan = self._open = Plan(self._step_tokens, rows_left=self._step_tokens + self._slots)
-        carrying = bool(steady) and self._serves_all_running(len(steady))
-        if carrying and self.running[-1].rank[0] == URGENT:
+        steady = steady if steady and steady.spans and self._serves_all_running(steady) else None
+        if steady and self.running[-1].rank[0] == URGENT:
             self._carry(plan, steady)
         self._fill(plan, urgent=True)
         if plan.spans:
@@ -128,7 +141,7 @@ class Scheduler(Generic[S]):
             plan.rows_left = self._short_rows
         self._head_start = _HEAD_START_STEPS
         urgent_spans = len(plan.spans)
-        if carrying and not plan.carried:
+        if steady and not plan.carried:
             self._carry(plan, steady)
         self._fill(plan, urgent=False)
         plan.interruptible = len(plan.spans) > urgent_spans
@@ -160,6 +173,7 @@ class Scheduler(Generic[S]):
             span.draft = draft
             span.stop += len(draft)
             plan.budget -= len(draft)
+            plan.rows += len(draft)
 
     def commit(self, plan: Plan[S]) -> None:
         """Record that the step ran. Drafts do not count until their sequence accepts them."""
@@ -167,26 +181,28 @@ class Scheduler(Generic[S]):
             self.pool.drop(page)
         for span in plan.spans:
             if not span.void:
-                span.sequence.computed = span.stop - len(span.draft)
+                span.sequence.computed = span.stop - len(span.draft) if span.draft else span.stop
         if plan is self._open:
             self._open, self._suspended, self._written, self.pool.hidden = None, {}, set(), ()
 
-    def _serves_all_running(self, steady: int) -> bool:
+    def _serves_all_running(self, steady: Steady[S]) -> bool:
         """Whether `_fill` would, in one pass, before it admits anyone and without preempting."""
         first, last = self.running[0].rank, self.running[-1].rank
         return (
             len(self.running) <= self._slots
-            and len(self.running) - steady <= self.pool.available
+            and len(self.running) - len(steady.spans) + len(steady.growing) <= self.pool.available
             and (first[0] == URGENT) == (last[0] == URGENT)
             and not (self.waiting and self.waiting[0].rank < last)
         )
 
-    def _carry(self, plan: Plan[S], steady: Collection[Span[S]]) -> None:
-        plan.spans += steady
-        plan.carried = len(steady)
-        plan.rows_left -= len(steady)
-        if len(steady) < len(self.running):
-            for sequence in itertools.filterfalse(set(map(_sequence, steady)).__contains__, self.running):
+    def _carry(self, plan: Plan[S], steady: Steady[S]) -> None:
+        plan.spans += steady.spans
+        plan.carried = plan.rows = len(steady.spans)
+        plan.rows_left -= plan.carried
+        for sequence in steady.growing:
+            self._make_room(sequence)
+        if plan.carried < len(self.running):
+            for sequence in itertools.filterfalse(set(map(_sequence, steady.spans)).__contains__, self.running):
                 self._make_room(sequence)
                 self._serve(sequence, plan, admitted=False)
 
@@ -203,7 +219,7 @@ class Scheduler(Generic[S]):
             if sequence in self._suspended:
                 at += 1
             elif (plan.budget > 0 and self._admit(plan, at)) if admit else self._make_room(sequence):
-                self._serve(sequence, plan, admitted=bool(admit))
+                self._serve(running[at], plan, admitted=bool(admit))
                 at += 1
             else:
                 plan.admitting = False
@@ -226,11 +242,14 @@ class Scheduler(Generic[S]):
         plan.spans.append(Span(sequence, start, stop))
         plan.budget -= stop - start - 1
         plan.rows_left -= stop - start
+        plan.rows += stop - start
         if stop - start > 1 or admitted:  # generated tokens are seldom shared, so they wait for the sequence's end
             plan.prefilling = True
             self.pool.publish(sequence.table, sequence.tokens, stop)
 
     def _admit(self, plan: Plan[S], at: int) -> bool:
+        if self.waiting[0].patience > 0:
+            self._promote_longest()
         sequence, running = self.waiting[0], self.running
         # A little is kept back for those ahead to grow into, or the newcomer would be preempted at once.
         spare = min(at, self.pool.size // 16)
@@ -247,6 +266,22 @@ class Scheduler(Generic[S]):
             sequence.found_cached = sequence.computed
         running.insert(at, self.waiting.pop(0))
         return True
+
+    def _promote_longest(self) -> None:
+        """Start long answers before short ones, so that a run does not end in many steps of few rows.
+
+        Only sequences of one tenant change places, so each tenant keeps its turns.
+        """
+        waiting, tenant = self.waiting, self.waiting[0].table.tenant
+        turns = [at for at, other in enumerate(waiting[: self._slots]) if other.table.tenant == tenant]
+        peers = [waiting[at] for at in turns]
+        longest = max(peers, key=_length_class)
+        longest.patience, passed = 0, peers[: peers.index(longest)]
+        for other in passed:
+            other.patience -= 1
+        ranks = [other.rank for other in (*passed, longest)]
+        for at, rank, sequence in zip(turns, ranks, (longest, *passed), strict=False):
+            waiting[at], sequence.rank = sequence, rank
 
     def _could_fit(self, sequence: S, at: int, spare: int) -> bool:
         """Preempting cannot free the pages that the suspended step writes. If they are too many, it ends first."""

@@ -1,7 +1,7 @@
 """The vLLM engine's threads. The model itself runs in vLLM's engine-core process.
 
-submit ──▶ tokenising ──▶ inbox ──▶ Session ◀──▶ engine core
-                                       └──▶ outbox ──▶ outputs
+submit ──▶ Intake ──▶ inbox ──▶ Session ◀──▶ engine core
+                                   └──▶ outbox ──▶ outputs
 """
 
 import asyncio
@@ -12,24 +12,21 @@ import logging
 import tempfile
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 
 from jetfarm.errors import InvalidJob
 from jetfarm.protocol import limits
 from jetfarm.protocol.bodies import KINDS, Body, CompletionBody, EmbedBody, ScoreBody
-from jetfarm.protocol.results import Error
 from jetfarm.workers.engines.detokenizer import Vocabulary
-from jetfarm.workers.engines.encoder import PIECE_CHARS
+from jetfarm.workers.engines.intake import Arrivals, Intake
 from jetfarm.workers.engines.interface import Capacity, EngineFailed, EngineOptions, Output, Request
 from jetfarm.workers.engines.outbox import Outbox
-from jetfarm.workers.engines.prompts import PromptBuilder, size_of
+from jetfarm.workers.engines.prompts import PromptBuilder
 from jetfarm.workers.engines.vllm import launch
 from jetfarm.workers.engines.vllm.jobs import EmbedJob, GenerationJob, Job, ScoreJob
 
 log = logging.getLogger(__name__)
-
-_URGENT, _ORDINARY, _HUGE = range(3)  # tokenising lanes, so that nobody waits behind a bulk batch or a huge prompt
 
 
 class VllmEngine:
@@ -37,11 +34,8 @@ class VllmEngine:
 
     def __init__(self, options: EngineOptions) -> None:
         self._outbox = Outbox()
-        self._lock = threading.Lock()
-        self._arriving: dict[int, bool] = {}  # requests that the session has yet to see, and whether each was aborted
-        self._inbox: asyncio.Queue[list[Job | Output] | int | None] = asyncio.Queue()  # an int is an abort
+        self._inbox: asyncio.Queue[Arrivals[Job] | int | None] = asyncio.Queue()  # an int is an abort
         self._loop = asyncio.new_event_loop()
-        self._lanes = [ThreadPoolExecutor(1, "jetfarm-tokens") for _ in (_URGENT, _ORDINARY, _HUGE)]
         ready: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(options, ready), name="jetfarm-engine", daemon=True)
         self._thread.start()
@@ -49,22 +43,10 @@ class VllmEngine:
         atexit.register(self.close)
 
     def submit(self, requests: Sequence[Request]) -> None:
-        with self._lock:
-            self._arriving.update((request.id, False) for request in requests)
-        batches: dict[int, list[Request]] = {}
-        for request in requests:
-            lane = _HUGE if size_of(request.body) > PIECE_CHARS else _ORDINARY if request.priority else _URGENT
-            batches.setdefault(lane, []).append(request)
-        for lane, batch in sorted(batches.items()):
-            with contextlib.suppress(RuntimeError):  # the engine has ended, as `outputs` says
-                self._lanes[lane].submit(self._tokenise, self._builders[lane], batch)
+        self._intake.submit(requests)
 
     def abort(self, request_id: int) -> None:
-        with self._lock:
-            if request_id in self._arriving:
-                self._arriving[request_id] = True
-            else:
-                self._post(request_id)
+        self._intake.abort(request_id)
 
     def capacity(self) -> Capacity:
         return self._session.capacity
@@ -79,7 +61,7 @@ class VllmEngine:
         self._post(None)
         self._thread.join(timeout=2 * launch.STOP_S)
 
-    def _post(self, message: list[Job | Output] | int | None) -> None:
+    def _post(self, message: Arrivals[Job] | int | None) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._inbox.put_nowait, message)
 
@@ -88,11 +70,12 @@ class VllmEngine:
             runner = stack.enter_context(asyncio.Runner(loop_factory=lambda: self._loop))
             # Opened by the core through its path, and only when it fails.
             cause_file = Path(stack.enter_context(tempfile.NamedTemporaryFile(prefix="jetfarm-vllm-")).name)
-            for lane in self._lanes:
-                stack.callback(lane.shutdown, wait=False, cancel_futures=True)
             try:
                 self._started = launch.start(options, cause_file)
                 stack.callback(launch.stop, self._started.llm)
+                # A batch goes on whole, so that vLLM does not spend a step on its first job alone.
+                self._intake: Intake[Job] = Intake(self._new_builder, self._prepare, self._post, whole_batches=True)
+                stack.callback(self._intake.close)
                 runner.run(self._serve(ready))
             except Exception as error:
                 log.debug("The engine failed", exc_info=True)
@@ -107,7 +90,6 @@ class VllmEngine:
 
         started = self._started
         self._vocabulary = Vocabulary(started.tokenizer.backend_tokenizer)
-        self._builders = [PromptBuilder(started.tokenizer, started.bounds) for _ in self._lanes]
         self._session = Session(started.llm, started.capacity)
         await self._warm_up()
         gc.freeze()  # vLLM's imports leave a million objects, and a pass over them would stall every stream
@@ -119,8 +101,7 @@ class VllmEngine:
 
     async def _warm_up(self) -> None:
         """Take each path once before any lease: vLLM compiles parts of its sampler at their first use."""
-        session, builder = self._session, self._builders[_ORDINARY]
-        builder.warm_up()
+        session, builder = self._session, self._new_builder()
         bodies: list[Body] = [EmbedBody(input=[[0] * count for count in (1, 2, 3)], truncate=True)]
         if "embed" not in session.capacity.kinds:
             bodies = [
@@ -142,34 +123,22 @@ class VllmEngine:
             if isinstance(message, int):
                 self._outbox.put(self._session.abort(message))
             else:
-                self._outbox.put([output for arrival in message for output in self._admit(arrival)])
+                self._outbox.put(self._admit(message))
             await self._session.flush()
 
-    def _admit(self, arrival: Job | Output) -> list[Output]:
-        with self._lock:
-            aborted = self._arriving.pop(arrival.request.id if isinstance(arrival, Job) else arrival.request_id)
-        if isinstance(arrival, Output):
-            return [arrival]
-        return self._session.add(arrival) + (self._session.abort(arrival.request.id) if aborted else [])
+    def _admit(self, arrivals: Arrivals[Job]) -> list[Output]:
+        outputs = list(arrivals.refusals)
+        for job, aborted in self._intake.claim(arrivals):
+            outputs += self._session.add(job) + (self._session.abort(job.request.id) if aborted else [])
+        return outputs
 
     async def _receive(self) -> None:
         while True:
             self._outbox.put(self._session.digest(await self._session.next_step()))
             await self._session.flush()
 
-    def _tokenise(self, builder: PromptBuilder, requests: list[Request]) -> None:
-        """A batch goes on whole, so that vLLM does not spend a step on its first job alone."""
-        arrivals: list[Job | Output] = []
-        for request in requests:
-            try:
-                arrivals.append(self._prepare(request, builder))
-            except InvalidJob as error:
-                arrivals.append(Output(request.id, done=True, error=Error(error.code, str(error))))
-            except Exception as error:  # whatever one job does to the tokenizer costs that job alone
-                log.exception("Cannot prepare a job")
-                message = f"The job could not be tokenised: {error!r}"[: limits.ERROR_CHARS]
-                arrivals.append(Output(request.id, done=True, error=Error("engine_error", message)))
-        self._post(arrivals)
+    def _new_builder(self) -> PromptBuilder:
+        return PromptBuilder(self._started.tokenizer, self._started.bounds)
 
     def _prepare(self, request: Request, builder: PromptBuilder) -> Job:
         body, kinds = request.body, self._started.capacity.kinds

@@ -209,7 +209,7 @@ async def test_an_interactive_job_is_answered_while_bulk_work_has_every_slot_and
     assert sum(reply.last.busy_s for reply in replies) == pytest.approx(capacity.busy_s)
 
 
-async def test_an_interactive_job_is_tokenised_while_a_bulk_one_holds_its_lane(engine, monkeypatch):
+async def test_an_interactive_job_is_tokenised_while_a_bulk_one_holds_its_lane(start, monkeypatch):
     released, prepare = threading.Event(), TorchEngine._prepare
 
     def prepare_slowly(self, job, builder):
@@ -218,6 +218,7 @@ async def test_an_interactive_job_is_tokenised_while_a_bulk_one_holds_its_lane(e
         return prepare(self, job, builder)
 
     monkeypatch.setattr(TorchEngine, "_prepare", prepare_slowly)
+    engine = start()
     bulk = request(prompt=STEM, priority=2, max_tokens=1)
     engine.submit([bulk])
     assert (await ask(engine, prompt=STEM, priority=0, max_tokens=1)).choice.token_ids

@@ -8,8 +8,8 @@ from jetfarm.workers.engines.torch.pages import PAGE_TOKENS, PagePool
 from jetfarm.workers.engines.torch.scheduler import Scheduler, Sequence
 
 
-def add(scheduler, tokens, priority=1, tenant="t"):
-    sequence = Sequence(tenant, priority, tokens, len(tokens) - 1)
+def add(scheduler, tokens, priority=1, tenant="t", max_tokens=0):
+    sequence = Sequence(tenant, priority, tokens, len(tokens) - 1, max_tokens)
     scheduler.add(sequence)
     return sequence
 
@@ -180,6 +180,27 @@ def test_nothing_stays_cached_behind_a_page_that_the_suspended_step_gave_up():
     assert later.found_cached == 16
 
 
+def starting_order(jobs, priority=2, slots=8):
+    """Of jobs that are each a tenant and a `max_tokens`, by their numbers."""
+    scheduler, order = Scheduler(PagePool(100), slots, step_tokens=99), []
+    sequences = [add(scheduler, [7], priority, *job) for job in jobs]
+    while not scheduler.idle:
+        for sequence in advance(scheduler):
+            order.append(sequences.index(sequence))
+            scheduler.remove(sequence)
+    return order
+
+
+def test_long_bulk_answers_start_first_within_the_turns_of_their_tenant():
+    jobs = [("a", 8), ("b", 8), ("a", 9), ("b", 100), ("a", 500), ("b", 120)]
+    assert starting_order(jobs) == [4, 3, 0, 5, 2, 1]
+    assert starting_order(jobs, priority=1) == [0, 1, 2, 3, 4, 5]
+
+
+def test_a_short_answer_is_overtaken_by_no_more_than_a_step_holds():
+    assert starting_order([("a", 1), *[("a", 500)] * 20], slots=4).index(0) == 4
+
+
 class Paper:
     """Does what attention does, a layer at a time. A slot holds all that its key depends on, so a wrong page shows."""
 
@@ -215,7 +236,7 @@ def test_any_history_reads_the_right_tokens_and_leaks_no_page(seed):
             tokens = stem[: rng.choice([15, 31, rng.randrange(70)])] + rng.choices([0, 1], k=rng.choice([1, 9]))
             priority = rng.choice(priorities)
             end = rng.randint(len(tokens) + 1, 96 if priority else len(tokens) + 4)
-            ends[add(scheduler, tokens, priority, rng.choice("aab"))] = end
+            ends[add(scheduler, tokens, priority, rng.choice("aab"), end - len(tokens))] = end
         if ends and rng.random() < 0.05 and not scheduler.is_suspended(cancelled := rng.choice(list(ends))):
             scheduler.remove(cancelled)
             del ends[cancelled]
