@@ -68,7 +68,7 @@ class Speculator:
         """Extend spans with drafts. The step's alarm is not armed yet."""
         if not ready:
             return
-        rows, interjected = _rows(plan), self._alarm.depth > 0
+        rows, interjected = plan.rows, self._alarm.depth > 0
         # While prompts are still coming in, the next steps will be as full as this one.
         filling = len(ready) < len(plan.spans) or (plan.prefilling and bool(self._scheduler.waiting))
         terms = self.controller.terms(rows, rows if filling else len(ready), plan.budget)
@@ -89,7 +89,7 @@ class Speculator:
         this = self._rounds.pop(self._alarm.depth, None)
         drafted, accepted = self._learn(this) if this else (0, 0)
         if ready and not plan.prefilling and len(ready) == len(plan.spans):
-            self.controller.observe_step(_rows(plan), drafted, accepted, seconds, this.passes_s if this else 0)
+            self.controller.observe_step(plan.rows, drafted, accepted, seconds, this.passes_s if this else 0)
 
     def retire(self, answer: Answer) -> None:
         """The answer has ended, however it did. Called once, after the `observe` of its last step."""
@@ -209,10 +209,6 @@ class Speculator:
     def _timed(self, work: Callable[[], T]) -> tuple[T, float]:
         started_s = self._alarm.own_time_s()
         return work(), self._alarm.own_time_s() - started_s
-
-
-def _rows(plan: Plan[Sequence]) -> int:
-    return sum(span.stop - span.start for span in plan.spans)
 
 
 def _generated(answer: Answer) -> int:
