@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from jetfarm.workers.engines.torch.batch import Batch
 from jetfarm.workers.engines.torch.generation import Answer
-from jetfarm.workers.engines.torch.pages import Copy, PagePool, Tokens
+from jetfarm.workers.engines.torch.pages import PAGE_TOKENS, Copy, PagePool, Tokens
 from jetfarm.workers.engines.torch.picking import send
 from jetfarm.workers.engines.torch.runner import Runner
 from jetfarm.workers.engines.torch.sampling import Draw, Draws, Sampler
@@ -38,7 +38,7 @@ class DraftModel:
         self.pool = PagePool(pages)
         self.runner = runner
         self._sampler = sampler
-        self.context_tokens = context_tokens
+        self.context_tokens = min(context_tokens, (pages - 1) * PAGE_TOKENS)  # one page is for the source of a copy
         self._vocabulary = vocabulary
         self._target_vocabulary = target_vocabulary
         self._shadows: OrderedDict[Answer, _Shadow] = OrderedDict()  # the longest unused first

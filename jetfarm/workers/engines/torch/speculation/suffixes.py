@@ -1,8 +1,9 @@
 """The drafter that guesses from repeats. Policy only: no tensors, I/O or clock."""
 
+import itertools
 from array import array
 from bisect import bisect_left, bisect_right, insort
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ _TOKEN_MASK, _PLACE_MASK = (1 << _TOKEN_BITS) - 1, (1 << _PLACE_BITS) - 1
 _NEIGHBOURS = 8
 _LONGEST_MATCH = 48
 _LEAD_TOKENS = 4  # of its prompt are kept with an answer, so that its first tokens can be guessed too
+_COPYING_MATCH, _LONG_MATCH = 3, 9
+_CHANGES = 16
 _BREAK = -1  # follows each answer
 _GRADES = [2 * (bisect_right(MATCH_LENGTHS, length) - 1) for length in range(_LONGEST_MATCH + LONGEST_GUESS)]
 
@@ -117,8 +120,11 @@ class SuffixDrafter:
         self._own = SuffixIndex(tokens)
         self._history = history
         self._copied = (0, 0)  # the place that a long match last led to in the own text, and the text's length then
+        self._last: tuple[int, Guess | None] = (0, None)  # the text's length, and the guess at what would follow
+        self._changes = deque[tuple[int, int]](maxlen=_CHANGES)  # pairs of tokens at whose second a long copy broke off
 
     def guess(self, limit: int) -> Guess | None:
+        self._note_change()
         length, matches = self._longest_matches(min(limit, LONGEST_GUESS))
         if not matches:
             return None
@@ -136,9 +142,25 @@ class SuffixDrafter:
                 grades.append(_GRADES[length + at] + (len(votes) == 1))
                 matches = [match for match in matches if match.following[at] == tokens[-1]]
             first = matches[0]
-        if first.source == Source.OWN and length >= _KEY_TOKENS:
+        if first.source == Source.OWN and length >= _COPYING_MATCH:
             self._copied = (first.place, len(self._own.text))
-        return Guess(first.source, tuple(tokens), tuple(grades))
+        for at, pair in enumerate(itertools.pairwise((self._own.text[-1], *tokens))) if self._changes else ():
+            if pair in self._changes:
+                grades[at] = 0
+        self._last = (len(self._own.text), Guess(first.source, tuple(tokens), tuple(grades)))
+        return self._last[1]
+
+    def _note_change(self) -> None:
+        """What an answer changes once in the text that it copies, such as a name, it tends to change again."""
+        (start, guess), text = self._last, self._own.text
+        self._last = (0, None)
+        for at, (guessed, grade) in enumerate(zip(guess.tokens, guess.grades, strict=True), start) if guess else ():
+            if at == len(text):
+                return
+            if guessed != text[at]:
+                if grade > _GRADES[_LONG_MATCH]:
+                    self._changes.append((text[at - 1], guessed))
+                return
 
     def _longest_matches(self, limit: int) -> tuple[int, list[_Match]]:
         """The likeliest first: where a copy that was under way would go on, or else the newest."""
