@@ -2,9 +2,10 @@
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+TRITON := .venv/triton/.installed
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py) $(shell find jetfarm -name '*.[ch]')
 
-.PHONY: help demo test test-vllm lint bench bench-vllm bench-latency bench-load bench-fleet chaos setup
+.PHONY: help demo test test-vllm lint bench bench-vllm bench-gpu bench-latency bench-load bench-fleet chaos setup
 
 help:
 	@echo 'make demo           run a real model through a whole farm, and show the bill'
@@ -13,6 +14,7 @@ help:
 	@echo 'make lint           run ruff, mypy and import-linter'
 	@echo 'make bench          time the farm on the torch engine against vLLM'
 	@echo 'make bench-vllm     time the farm on vLLM against vLLM alone'
+	@echo 'make bench-gpu      time the torch engine on a GPU against transformers, and vLLM if it is installed'
 	@echo 'make bench-latency  time interactive jobs behind a bulk backlog'
 	@echo 'make bench-load     measure the overhead, memory and fairness of the farm itself'
 	@echo 'make bench-fleet    simulate the dispatcher on up to 1,000 workers'
@@ -23,7 +25,7 @@ demo: setup
 	$(BIN)/python examples/demo.py
 
 # Three at a time, since many tests spend theirs waiting for a lease or an outage to pass.
-test: setup
+test: setup $(TRITON)
 	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
 
 # In one process, so that the tests share their engines. Each takes long to start, and longer with no bytecode.
@@ -42,6 +44,13 @@ bench: setup
 
 bench-vllm: setup
 	$(BIN)/python -m benchmarks.on_vllm $(ARGS)
+
+# It needs a CUDA build of torch and no network, so it sets nothing up. Unless .venv sees a GPU, python3 runs it.
+bench-gpu:
+	@python=python3; \
+	! $(BIN)/python -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null || python=$(BIN)/python; \
+	python3 -c 'import torch' 2>/dev/null || ! test -x $(BIN)/python || python=$(BIN)/python; \
+	$(or $(PYTHON),$$python) -m benchmarks.gpu $(ARGS)
 
 bench-latency: setup
 	$(BIN)/python -m benchmarks.interactive $(ARGS)
@@ -63,6 +72,13 @@ $(INSTALLED): $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/python -m pip install --disable-pip-version-check torch==2.13.0
 	$(BIN)/python -m pip install --disable-pip-version-check -e '.[dev]'
 	@touch $@
+
+# For the GPU tests, unless torch has brought its own. It has wheels only for Linux, and gets a folder of its own
+# because torch imports it wherever it finds it, which slows every worker's start.
+$(TRITON): | $(INSTALLED)
+	test "$$(uname)" != Linux || $(BIN)/python -c 'import triton' 2>/dev/null || \
+		$(BIN)/python -m pip install --disable-pip-version-check --no-deps --upgrade --target $(@D) triton==3.9.0
+	@mkdir -p $(@D) && touch $@
 
 $(BIN)/pip:
 	@scripts/create-venv .venv $(PYTHON)

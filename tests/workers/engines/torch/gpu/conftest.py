@@ -1,6 +1,7 @@
 """With a GPU these tests run on it. Without one, the same code runs on the CPU in Triton's interpreter."""
 
 import contextlib
+import dataclasses
 import importlib.util
 import os
 import sys
@@ -27,6 +28,9 @@ def device():
         if not CUDA:
             os.environ["TRITON_INTERPRET"] = "1"  # for good: Triton defines some kernels of its own at first use
         importlib.import_module("jetfarm.workers.engines.torch.gpu.checks")
+    if not CUDA:  # compiled kernels do not check their integers either, and it takes half of the interpreter's time
+        builder = importlib.import_module("triton.runtime.interpreter").interpreter_builder
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     return torch.device("cuda", torch.cuda.device_count() - 1) if CUDA else torch.device("cpu")
 
 
@@ -61,4 +65,5 @@ def start_on_card(device, start, monkeypatch):
         monkeypatch.setattr("jetfarm.workers.engines.torch.gpu.start._takes_gpu_path", lambda hardware: True)
         monkeypatch.setattr("jetfarm.workers.engines.torch.gpu.graphs.Recorder", Repeater)
         monkeypatch.setattr("jetfarm.workers.engines.torch.gpu.graphs.SIZES", (1, 8))
+        monkeypatch.setattr("jetfarm.workers.engines.torch.warm_up.measure", lambda *_, **__: {1: 1.0, 48: 1.1})
     return lambda *model, **options: start(*model, **({"device": str(device), "kv_cache_bytes": 1 << 22} | options))

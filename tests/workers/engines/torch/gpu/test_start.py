@@ -18,6 +18,7 @@ from tests.workers.engines.torch.test_interruption import Stepper
 
 GPU = "jetfarm.workers.engines.torch.gpu"
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1}  # the interpreter's time goes by the head
+FEW_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 ALL = ["kernels", "fused", "graphs"]
 PROMPT = [5, 6, 7, 8] * 3
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, at a NaN
@@ -61,13 +62,26 @@ async def test_a_model_passes_its_checks_and_answers_as_transformers_does(start_
     assert [reply.last.cached_tokens for reply in replies] == [0, 135, 136]
 
 
-@pytest.mark.parametrize("family", ["gemma2", "qwen3_moe"])
-async def test_other_families_run_in_their_own_layers_with_our_attention(start_on_card, unchecked, tmp_path, family):
+@pytest.mark.parametrize(("family", "settings"), [("gemma2", {"sliding_window": 5}), ("qwen3_moe", FEW_EXPERTS)])
+async def test_other_families_run_in_their_own_layers_with_our_attention(
+    start_on_card, unchecked, tmp_path, family, settings
+):
     unchecked("attention", "graphs")
-    model = save_tiny_model(tmp_path, family, **SMALL)
+    model = save_tiny_model(tmp_path, family, **settings, **SMALL)
     engine = start_on_card(model)
     assert stages(engine) in (["kernels"], ["kernels", "graphs"])
     await check_answer(engine, model)
+
+
+async def test_a_draft_model_gets_a_runner_of_its_own_and_changes_no_answer(
+    start_on_card, unchecked, small_llama, always_drafting
+):
+    unchecked("attention", "fused", "graphs")
+    engine = start_on_card(small_llama, draft_model=small_llama)
+    assert stages_of(engine._core._speculator.model.runner) == ALL
+    reply = await ask(engine, prompt=[5, 6, 7], max_tokens=4, logprobs=0)
+    Reference(small_llama).check_greedy([5, 6, 7], reply.choice)
+    assert engine.capacity().accepted_tokens > 0
 
 
 def test_a_step_in_the_middle_of_another_changes_neither(start_on_card, unchecked, tmp_path):
@@ -191,12 +205,12 @@ def test_quantising_is_refused_where_its_kernels_cannot_run(start_on_card, small
 
 def test_quantising_a_mixture_of_experts_is_refused(start_on_card, tmp_path):
     with pytest.raises(Misconfigured, match="a mixture of experts is quantised only on a CPU"):
-        start_on_card(save_tiny_model(tmp_path, "qwen3_moe"), quantize="int4")
+        start_on_card(save_tiny_model(tmp_path, "qwen3_moe", **FEW_EXPERTS), quantize="int4")
 
 
 def test_the_cache_takes_what_is_left_once_all_else_is_in_place(start_on_card, small_llama, monkeypatch):
     monkeypatch.setenv("JETFARM_GPU_SKIP", "kernels")
-    monkeypatch.setattr(f"{GPU}.start._spare_bytes", lambda runners: 100 * 2048)
+    monkeypatch.setattr(f"{GPU}.start._spare_bytes", lambda runner: 100 * 2048)
     engine = start_on_card(small_llama, kv_cache_bytes=None)
     assert engine.capacity().kv_bytes == engine._core.runner.attention.cache.nbytes == 90 * 2048
     with pytest.raises(Misconfigured, match="leave 204,800 bytes of the GPU's memory, and the KV cache needs 206,848"):

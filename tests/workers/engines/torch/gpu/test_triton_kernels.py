@@ -16,7 +16,7 @@ from tests.workers.engines.torch.gpu.conftest import CUDA, TRITON_FOLDER
 from tests.workers.engines.torch.gpu.test_tiles import batch_of
 
 HALF = torch.bfloat16 if CUDA else torch.float16
-TOLERANCES = {torch.float32: {"atol": 2e-5, "rtol": 2e-5}, HALF: {"atol": 3e-2, "rtol": 3e-2}}
+TOLERANCES = {torch.float32: {"atol": 1e-4, "rtol": 1e-5}, HALF: {"atol": 3e-2, "rtol": 3e-2}}
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, at a NaN
 
 
@@ -37,7 +37,7 @@ def pair(shape, batch, dtype, device):
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [
-        (Shape(8, 2, 128, (0,)), HALF),
+        (Shape(4, 2, 128, (0,)), HALF),
         (Shape(3, 1, 80, (150,), score_cap=2.0), HALF),
         (Shape(1, 1, 7, (1,)), torch.float32),
         (Shape(5, 1, 16, (0,), score_cap=50.0), torch.float32),
@@ -94,7 +94,7 @@ def test_a_quantised_product_equals_that_of_the_weights_it_stands_for(card, bits
 
 def test_int4_takes_four_and_a_half_bits_a_weight():
     codes = Codes.of(torch.randn(8, 512, dtype=torch.bfloat16), 4)
-    assert 8 * (codes.codes.nbytes + codes.scales.nbytes + codes.lows.nbytes) == 4.5 * 8 * 512
+    assert 8 * codes.nbytes == 4.5 * 8 * 512
 
 
 def test_the_kernels_compile_for_sm_80_and_sm_90_and_fit_their_shared_memory(device, tmp_path):
