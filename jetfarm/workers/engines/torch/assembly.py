@@ -23,7 +23,7 @@ from jetfarm.workers.engines.torch.speculation.controller import Controller
 from jetfarm.workers.engines.torch.speculation.costs import CostCurve
 from jetfarm.workers.engines.torch.speculation.draft_model import PASS_ROWS, DraftModel
 from jetfarm.workers.engines.torch.speculation.loading import DraftCheckpoint
-from jetfarm.workers.engines.torch.speculator import Speculator
+from jetfarm.workers.engines.torch.speculation.speculator import Speculator
 
 _TOUCHING_S = 1.5
 # Between two tokens of an interactive stream, other work runs for this many times the fixed cost of a step.

@@ -13,7 +13,7 @@ from jetfarm.workers.engines.torch.runner import Runner
 from jetfarm.workers.engines.torch.sampling import Draws, Sampler
 from jetfarm.workers.engines.torch.scheduler import Plan, Scheduler, Sequence, Span
 from jetfarm.workers.engines.torch.scoring import Branch, ScoreJob
-from jetfarm.workers.engines.torch.speculator import Speculator
+from jetfarm.workers.engines.torch.speculation.speculator import Speculator
 
 
 @dataclass

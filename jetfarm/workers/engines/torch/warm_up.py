@@ -22,8 +22,8 @@ def measure(runner: Runner, most_rows: int, on_gpu: bool, detailed: bool) -> dic
         if number < 4 or time.perf_counter() - started_s < _DETAIL_S:
             measured[count] = _seconds(runner, count)
     # A first run is slow for reasons of its own, which a large model's arithmetic drowns.
-    if measured[counts[0]] < _REPEATING_S:
-        for count in counts[:4]:
+    for count in counts[:4]:
+        if measured[count] < _REPEATING_S:
             measured[count] = min(measured[count], _seconds(runner, count))
     return measured
 
