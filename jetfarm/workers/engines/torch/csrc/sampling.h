@@ -30,7 +30,9 @@ INLINE vec gumbel(vec u) {
 }
 
 /* More than gumbel(u), which is below -log(u): a float's bits, read as an integer, never overstate its logarithm. */
-INLINE vec gumbel_bound(vec u) { return __builtin_convertvector(0x3f800000 - (ivec)u, vec) * (LN_2 / (1 << 23)) + 0.01f; }
+INLINE vec gumbel_bound(vec u) {
+    return __builtin_convertvector(0x3f800000 - (ivec)u, vec) * (LN_2 / (1 << 23)) + 0.01f;
+}
 
 /* Few tokens can beat the best so far, so the logarithms are seldom taken. */
 INLINE int32_t pick_token(const float *logits, int64_t count, float temperature, uint64_t key, int noisy) {
