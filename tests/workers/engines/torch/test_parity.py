@@ -1,5 +1,6 @@
 """Batching, sharing, preemption and speculation leave transformers' answers unchanged."""
 
+import functools
 import random
 
 import pytest
@@ -73,6 +74,14 @@ def use(monkeypatch, path):
     monkeypatch.setattr("jetfarm.workers.engines.torch.assembly.choose_hardware", choose)
 
 
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """The folder of a model in MODELS, which is made once for all its paths."""
+    return functools.cache(
+        lambda name: save_tiny_model(tmp_path_factory.mktemp(name), MODELS[name][0], **MODELS[name][1])
+    )
+
+
 def overlapping_prompts():
     rng = random.Random(0)
     stem = [rng.randrange(3, 300) for _ in range(90)]
@@ -95,11 +104,9 @@ def test_every_family_and_rope_type_that_loads_has_a_parity_case():
 
 @pytest.mark.parametrize("path", [*native.variants(), "library", "reference"])
 @pytest.mark.parametrize("name", MODELS)
-async def test_greedy_answers_equal_those_of_transformers(name, path, start, tmp_path, monkeypatch, always_drafting):
-    family, settings = MODELS[name]
-    model = save_tiny_model(tmp_path, family, **settings)
+async def test_greedy_answers_equal_those_of_transformers(name, path, start, saved, monkeypatch, always_drafting):
     use(monkeypatch, path)
-    await check_against_transformers(start(model), model)
+    await check_against_transformers(start(saved(name), kv_cache_bytes=1 << 22), saved(name))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -115,9 +122,8 @@ async def test_greedy_answers_on_cuda_equal_those_of_transformers(name, start, t
     [("float16", "library"), *(("bfloat16", path) for path in [*native.variants(), "library", "reference"])],
 )
 @pytest.mark.parametrize("name", ["llama-tied-biased", "llama-odd-sizes", "qwen3-window", "gpt2", "qwen2-moe-window"])
-async def test_half_precision_stays_near_float32(name, dtype, path, start, tmp_path, monkeypatch):
-    family, settings = MODELS[name]
-    model, prompt = save_tiny_model(tmp_path, family, **settings), overlapping_prompts()[0]
+async def test_half_precision_stays_near_float32(name, dtype, path, start, saved, monkeypatch):
+    model, prompt = saved(name), overlapping_prompts()[0]
     use(monkeypatch, path)
     choice = (await ask(start(model, dtype=dtype), prompt=prompt, max_tokens=12, min_tokens=12, logprobs=0)).choice
     expected = Reference(model).logprobs(prompt, choice.token_ids)
