@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -15,7 +16,7 @@ _SPREAD = 0.02  # of the weights. A card multiplies zeros faster than it does re
 
 def write_model(folder: Path, shape: Llama, dtype: torch.dtype, device: torch.device) -> None:
     """One layer at a time, so the only whole copy is the one on disk, which every side maps."""
-    config = transformers.AutoConfig.for_model(
+    config: Any = transformers.AutoConfig.for_model(
         "llama",
         architectures=["LlamaForCausalLM"],
         num_hidden_layers=shape.layers,
@@ -53,4 +54,4 @@ def _write_tokenizer(folder: Path, size: int) -> None:
     tokenizer = Tokenizer(models.BPE({piece: number for number, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)  # type: ignore[no-untyped-call]

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from jetfarm.workers.engines.torch.attention import ReferenceAttention, Shape
 from jetfarm.workers.engines.torch.batch import Batch
 from jetfarm.workers.engines.torch.gpu.attention import TritonAttention
+from jetfarm.workers.engines.torch.gpu.codes import Codes
 from jetfarm.workers.engines.torch.gpu.graphs import Graphs
 from jetfarm.workers.engines.torch.gpu.kernels import quantised
 from jetfarm.workers.engines.torch.gpu.layers import run_fused
-from jetfarm.workers.engines.torch.gpu.linear import Codes
 from jetfarm.workers.engines.torch.gpu.runner import GpuRunner
 from jetfarm.workers.engines.torch.pages import PAGE_TOKENS, Copy
 from jetfarm.workers.engines.torch.scheduler import Sequence, Span
@@ -106,7 +106,7 @@ def _probe(vocabulary_size: int) -> Iterator[Batch]:
     prefix, end = list(range(_PREFIX_PAGES, 0, -1)), _PREFIX_PAGES * PAGE_TOKENS
     first, second, third, fourth = range(_PREFIX_PAGES + 1, _PREFIX_PAGES + 5)
     tables = ([*prefix, first], [*prefix, second], [*prefix, third], [fourth])
-    steps = (
+    steps: tuple[tuple[list[tuple[int, int]], list[Copy]], ...] = (
         ([(0, end + 6), (end + 3, 4), (end + 5, 1), (0, 3)], [Copy(first, second, 3), Copy(second, third, 5)]),
         ([(end + 6, 1), (end + 7, 3), (end + 6, 1), (3, 1)], []),
     )

@@ -53,7 +53,7 @@ class GpuRunner(Runner):
         self.weight_bytes += sum(product.weight.nbytes for product in self.products)
         rows = min(max_rows, max(48, _LOGIT_BYTES // (4 * self._head.outputs)))
         self._logits = torch.empty(DEPTHS, rows, self._head.outputs, dtype=torch.float32, device=device)
-        self.logit_bytes = self._logits[0].nbytes
+        self.logit_bytes: int = self._logits[0].nbytes
         self.kernels: TritonAttention | None = None
         self.fused = False
         self.graphs: Graphs | None = None

@@ -155,7 +155,7 @@ def _step_bytes(runner: GpuRunner) -> int:
     if device.type != "cuda":
         return 0
     if not runner.kernels:
-        widest = getattr(runner.config, "intermediate_size", None) or 4 * runner.config.hidden_size
+        widest: int = getattr(runner.config, "intermediate_size", None) or 4 * runner.config.hidden_size
         return _REFERENCE_BYTES + 8 * runner.max_rows * widest * runner.dtype.itemsize
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)

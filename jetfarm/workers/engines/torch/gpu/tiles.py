@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jetfarm.workers.engines.torch.batch import Batch, Ints, ranges
 from jetfarm.workers.engines.torch.pages import PAGE_TOKENS
@@ -46,7 +47,7 @@ def cut(batch: Batch, group: int, wanted: int, most_parts: int) -> Tiles:
 
     # A block is a run of rows with a range of tokens: first the shared ones, then each span's own.
     firsts, stops, low_pages, high_pages = np.array(shared, np.int32).reshape(-1, 4).T
-    spans = np.concatenate((firsts, np.arange(len(starts))))
+    spans: Ints = np.concatenate((firsts, np.arange(len(starts), dtype=np.int32)))
     rows = np.concatenate(((batch.first_rows + batch.counts)[stops - 1] - batch.first_rows[firsts], batch.counts))
     lows = np.concatenate((low_pages * PAGE_TOKENS, covered))
     highs = np.concatenate((high_pages * PAGE_TOKENS, starts + batch.counts))
@@ -67,7 +68,7 @@ def cut(batch: Batch, group: int, wanted: int, most_parts: int) -> Tiles:
         size *= 2
 
     counts = heights * pieces
-    blocks = np.repeat(np.arange(len(counts)), counts)
+    blocks: Ints = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
     piece, above = np.divmod(ranges(np.zeros_like(counts), counts), heights[blocks])
     low = lows[blocks] + piece * size
     tiles = np.empty((len(blocks), 6), np.int32)
@@ -77,7 +78,7 @@ def cut(batch: Batch, group: int, wanted: int, most_parts: int) -> Tiles:
     tiles[:, 3] = low
     tiles[:, 4] = np.minimum(low + size, highs[blocks])
     tiles[:, 5] = first_parts[blocks] + piece
-    seen = np.minimum(tiles[:, 4], batch.positions[(tiles[:, 0] + tiles[:, 1] - 1) // group] + 1)
+    seen: Ints = np.minimum(tiles[:, 4], batch.positions[(tiles[:, 0] + tiles[:, 1] - 1) // group] + 1)
     tiles = tiles[np.argsort(low - seen)]
     narrow = tiles[:, 1] <= NARROW
     return Tiles(tiles[narrow], tiles[~narrow], parts.astype(np.int32))
@@ -97,20 +98,19 @@ def moves(copies: Ints) -> Ints:
     return np.array((list(origins.values()), list(origins)), np.int32).T
 
 
-def _common_pages(batch: Batch, starts: Ints, small: np.ndarray) -> Ints:
-    """How many whole pages each span shares with the next, or 0 if too few. Large spans fill their own tiles."""
+def _common_pages(batch: Batch, starts: Ints, small: NDArray[np.bool_]) -> Ints:
+    """How many whole pages each span shares with the next. Large spans fill their own tiles, so they share none.
+
+    Whoever holds a page holds its ancestors too, so two tables that have parted stay apart, and bisection finds where.
+    """
     whole = np.where(small, starts // PAGE_TOKENS, 0)
     limits = np.minimum(whole[:-1], whole[1:])
     left, right = batch.table_starts[:-1], batch.table_starts[1:]
-    pairs, last = np.flatnonzero(limits >= _FEWEST_SHARED_PAGES), _FEWEST_SHARED_PAGES - 1
-    pairs = pairs[batch.tables[left[pairs] + last] == batch.tables[right[pairs] + last]]
     common = np.zeros(len(limits), np.int32)
-    if len(pairs):
-        counts = limits[pairs]
-        places = ranges(np.zeros_like(counts), counts)
-        ours, theirs = (batch.tables[np.repeat(side[pairs], counts) + places] for side in (left, right))
-        ends = np.where(ours == theirs, np.repeat(counts, counts), places)
-        common[pairs] = np.minimum.reduceat(ends, np.cumsum(counts) - counts)
+    if (batch.tables[left] == batch.tables[right]).any():
+        for bit in reversed(range(int(limits.max()).bit_length())):
+            last = np.minimum(common + ((1 << bit) - 1), limits)
+            common[(last < limits) & (batch.tables[left + last] == batch.tables[right + last])] += 1 << bit
     return common
 
 

@@ -11,8 +11,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from jetfarm.workers.engines.torch.attention import Shape
+from jetfarm.workers.engines.torch.gpu.codes import Codes
 from jetfarm.workers.engines.torch.gpu.kernels import attention, cache, quantised, rows
-from jetfarm.workers.engines.torch.gpu.linear import Codes
 from jetfarm.workers.engines.torch.gpu.step import blank
 
 LLAMA, GEMMA = Shape(32, 8, 128, (0,)), Shape(8, 4, 256, (0,), score_cap=50.0)
@@ -61,7 +61,6 @@ def main():
             "shared_bytes": kernel.metadata.shared,
             "matrix_units": "mma.sync" in ptx or "wgmma.mma" in ptx,
             "tf32": ".tf32" in ptx,
-            "padded": options.get("PADDED"),
         }
 
     triton.JITFunction.run = compile_only

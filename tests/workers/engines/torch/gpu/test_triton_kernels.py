@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from jetfarm.workers.engines.torch.attention import ReferenceAttention, Shape
-from jetfarm.workers.engines.torch.gpu.linear import Codes
+from jetfarm.workers.engines.torch.gpu.codes import Codes
 from tests.workers.engines.torch.gpu.conftest import CUDA, TRITON_FOLDER
 from tests.workers.engines.torch.gpu.test_tiles import batch_of
 

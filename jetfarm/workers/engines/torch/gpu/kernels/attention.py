@@ -20,7 +20,6 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 _LOWEST = tl.constexpr(-1e30)  # the top score so far. From minus infinity, a tile that sees nothing would give NaN
 _FAR = tl.constexpr(1 << 30)
 
-_KEY_BLOCK_BYTES = 16 << 10  # with as many of values, twice over, and the queries, within any card's shared memory
 _MOST_PROGRAMS = 65535  # CUDA's limit on a grid's second axis
 _MERGED = 8
 
@@ -31,10 +30,9 @@ def attend(
     """`parts` [part, head, head_dim] and `weights` [part, head, (top score, total)] are float32 working space."""
     output = torch.empty_like(queries)
     padded, single = max(16, 1 << (shape.head_dim - 1).bit_length()), queries.dtype == torch.float32
-    # True float32 products run outside the matrix units, and need many more registers.
-    tokens = 16 if single else min(64, _KEY_BLOCK_BYTES // (2 * padded))
     for programs, entry, height in ((step.wide, layout.WIDE_LIST, WIDE), (step.narrow, layout.NARROW_LIST, NARROW)):
         if programs:
+            tokens, warps, stages = _blocks(height, padded, single)
             _attend[(shape.kv_heads, min(programs, _MOST_PROGRAMS))](
                 step.numbers,
                 queries,
@@ -53,8 +51,8 @@ def attend(
                 CAP=float(shape.score_cap),
                 QUERIES=height,
                 TOKENS=tokens,
-                num_warps=8 if height == WIDE and (single or padded > 128) else 4,
-                num_stages=1 if single else 3,
+                num_warps=warps,
+                num_stages=stages,
             )
     if step.merging:
         count = step.rows * shape.heads
@@ -70,6 +68,15 @@ def attend(
             BLOCK=_MERGED,
         )
     return output
+
+
+def _blocks(height: int, padded: int, single: bool) -> tuple[int, int, int]:
+    """The tokens read at a time, the warps, and the pipeline's stages: within any card's shared memory."""
+    if single:  # true float32 products run outside the matrix units, and need many more registers
+        return 16, 8 if height == WIDE else 4, 1
+    if height == NARROW:  # all reading. Looking up the pages takes stages too, so two blocks in flight need five
+        return min(64, 4096 // padded), 4, 5
+    return min(64, 8192 // padded), 8 if padded > 128 else 4, 3
 
 
 @triton.jit(do_not_specialize=["window"])

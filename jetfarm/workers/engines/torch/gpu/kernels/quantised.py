@@ -1,4 +1,4 @@
-"""Matrix products with the quantised weights of linear.py."""
+"""Matrix products with the quantised weights of codes.py."""
 
 import torch
 import triton
@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from jetfarm.workers.engines.torch.gpu.linear import GROUP, Codes
+from jetfarm.workers.engines.torch.gpu.codes import GROUP, Codes
 
 _GROUP = tl.constexpr(GROUP)
 _OUTPUTS = 64  # of a program
