@@ -106,7 +106,9 @@ def test_every_family_and_rope_type_that_loads_has_a_parity_case():
 @pytest.mark.parametrize("name", MODELS)
 async def test_greedy_answers_equal_those_of_transformers(name, path, start, saved, monkeypatch, always_drafting):
     use(monkeypatch, path)
-    await check_against_transformers(start(saved(name), kv_cache_bytes=1 << 22), saved(name))
+    # On a busy machine, threads spend most of a tiny model's time waiting for each other.
+    threads = 2 if name in ("llama", "llama-odd-sizes", "qwen3-window") else 1
+    await check_against_transformers(start(saved(name), kv_cache_bytes=1 << 22, threads=threads), saved(name))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -125,7 +127,9 @@ async def test_greedy_answers_on_cuda_equal_those_of_transformers(name, start, t
 async def test_half_precision_stays_near_float32(name, dtype, path, start, saved, monkeypatch):
     model, prompt = saved(name), overlapping_prompts()[0]
     use(monkeypatch, path)
-    choice = (await ask(start(model, dtype=dtype), prompt=prompt, max_tokens=12, min_tokens=12, logprobs=0)).choice
+    choice = (
+        await ask(start(model, dtype=dtype, threads=1), prompt=prompt, max_tokens=12, min_tokens=12, logprobs=0)
+    ).choice
     expected = Reference(model).logprobs(prompt, choice.token_ids)
     assert [entry.logprob for entry in choice.logprobs] == pytest.approx(expected, abs=0.25)
 
