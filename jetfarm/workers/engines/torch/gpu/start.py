@@ -44,6 +44,7 @@ def make_runner(
     if not _takes_gpu_path(hardware):
         return Runner(model, shape, hardware, pages, max_rows), pages
     skipped = _skipped()
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # its default until 3.10, of which 3.9 warns
     if hardware.dtype == torch.float32:
         torch.set_float32_matmul_precision("highest")  # no TF32
     with on(hardware.device):

@@ -63,8 +63,9 @@ def cut(batch: Batch, group: int, wanted: int, most_parts: int) -> Tiles:
             earlier[first:stop] += pieces[block]
         first_parts[len(shared) :] = earlier
         parts = np.repeat(earlier + pieces[len(shared) :], batch.counts)
-        if parts[parts > 1].sum() <= most_parts or pieces.max() == 1:
+        if parts[parts > 1].sum() <= most_parts:
             break
+        assert pieces.max() > 1, "the step has more rows than its runner was built for"
         size *= 2
 
     counts = heights * pieces
