@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from jetfarm.workers.engines.interface import EngineOptions
@@ -41,14 +43,13 @@ def always_drafting(monkeypatch):
     """Takes the machine's speed out of the decision to draft: rows and the draft model cost next to nothing."""
     from jetfarm.workers.engines.torch.speculation.controller import Controller
 
-    class Flat:
-        def __init__(self, seconds):
-            self.row_s, self.seconds, self.observe = seconds / 1e9, lambda rows: seconds, lambda *_: None
+    def flat(seconds):
+        """A property, so that it holds for engines that have started already."""
+        costs = SimpleNamespace(row_s=seconds / 1e9, seconds=lambda rows: seconds, observe=lambda *_: None)
+        return property(lambda _: costs, lambda *_: None)
 
-    def control(measured_s, draft, on_gpu):
-        return Controller(Flat(1e6), Flat(1e-3) if draft else None)
-
-    monkeypatch.setattr("jetfarm.workers.engines.torch.assembly._control", control)
+    monkeypatch.setattr(Controller, "steps", flat(1e6), raising=False)
+    monkeypatch.setattr(Controller, "passes", flat(1e-3), raising=False)
 
 
 @pytest.fixture

@@ -19,8 +19,8 @@ _GRADES = {
     Source.MODEL: (-1.4, -1.2, -0.5, 0.1, 0.7, 1.3, 1.8, 3.0, 4.0),
 }
 _HEATS = {
-    Source.OWN: (0.0, -0.1, -0.2, -0.5, -1.2),
-    Source.EARLIER: (0.0, -0.1, -0.2, -0.5, -1.2),
+    Source.OWN: (0.0, -0.1, -0.2, -0.6, -2.0),
+    Source.EARLIER: (0.0, -0.1, -0.2, -0.6, -2.0),
     Source.MODEL: (0.0, 0.0, 0.0, 0.3, 0.8),  # where the noise decides, both models draw the same unlikely tokens
 }
 _UNSEEN = (0.9, 0.8, 0.6, 0.3, 0.0)  # of a token that the draft model has yet to guess

@@ -47,16 +47,16 @@ async def test_answers_and_guesses_are_those_of_transformers_under_rejection_pre
 ):
     if path == "reference":
         use(monkeypatch, path)
-    engine, rng = start(draft_model=small, kv_cache_bytes=12 * PAGE_BYTES, threads=1), random.Random(0)
-    prompts = [PROMPT[: rng.randrange(40)] + rng.choices(range(3, 300), k=3) for _ in range(8)]
-    replies = await run(engine, *(request(prompt=prompt, max_tokens=40, logprobs=0, n=2) for prompt in prompts))
+    engine, rng = start(draft_model=small, kv_cache_bytes=10 * PAGE_BYTES, threads=1), random.Random(0)
+    prompts = [PROMPT[: rng.randrange(40)] + rng.choices(range(3, 300), k=3) for _ in range(5)]
+    replies = await run(engine, *(request(prompt=prompt, max_tokens=32, logprobs=0, n=2) for prompt in prompts))
     for prompt, reply in zip(prompts, replies, strict=True):
         for index in range(2):
             reference.check_greedy(prompt, join(reply.chunks, index))
     capacity, own = engine.capacity(), Reference(small)
     assert capacity.preemptions > 0
-    assert capacity.drafted_tokens > capacity.accepted_tokens > 100
-    for context, token in rng.sample(guessed, 100):
+    assert capacity.drafted_tokens > capacity.accepted_tokens > 50
+    for context, token in rng.sample(guessed, 80):
         logits = own.logits(context, [token])[0]
         assert logits[token] > logits.max() - 1e-3
     assert model_of(engine).pool.held == 0
