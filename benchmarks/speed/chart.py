@@ -7,7 +7,7 @@ from benchmarks.speed.record import Record
 from benchmarks.speed.tables import heading, times
 from benchmarks.speed.verdicts import Race, Verdict
 
-WIDTH, LEFT, BARS = 860, 200, 520
+WIDTH, LEFT, BARS = 880, 230, 480
 BAR, PITCH = 13, 16
 INK, VLLM, FLOOR, GAIN = "#747d89", "#949ca6", "#2a9d8f", "#3b82d6"
 SHARES = {
@@ -110,8 +110,7 @@ def _gains(canvas: _Canvas, races: list[Race]) -> None:
         judged = race.verdict != Verdict.REPORTED
         if judged:
             canvas.box(LEFT + target * scale - 1.5, 3, SHARES["attention"], overhang=3)
-        canvas.text(
-            LEFT + max(ratio, target * judged) * scale + 8, times(ratio) + ("" if judged else ", no target here")
-        )
+        aim = f"target {times(target)}" if judged else "no target here"
+        canvas.text(LEFT + max(ratio, target * judged) * scale + 8, f"{times(ratio)}, {aim}")
         canvas.y += PITCH + 6
     canvas.y += 8
