@@ -14,6 +14,11 @@ enum { INT4_BLOCK_WORDS = BLOCK / 8 + 1 };
 INLINE int64_t rotated_inputs(const Op *op) { return ceil_div(op->inputs, BLOCK) * BLOCK; }
 INLINE int64_t quantised_words(const Op *op) { return rotated_inputs(op) / 4 + rotated_inputs(op) / GROUP + 2; }
 
+typedef union {
+    uint32_t lanes[LANES];
+    uvec all;
+} Constant;
+
 #if VNNI
 /* In assembly, since gcc 12 copies the intrinsic's sums from register to register. */
 INLINE uvec dot_quads(uvec sum, uvec weights, uvec inputs) {
@@ -22,17 +27,20 @@ INLINE uvec dot_quads(uvec sum, uvec weights, uvec inputs) {
 }
 #elif AVX2 || AVX512
 #define IN_PAIRS 1 /* two products make a 16-bit sum, which the scaling of a row keeps from saturating */
-typedef uint16_t pairs __attribute__((vector_size(4 * LANES)));
-#if AVX512
-INLINE pairs dot_bytes(uvec a, uvec b) { return (pairs)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
-INLINE uvec add_pairs(pairs a) { return (uvec)_mm512_madd_epi16((__m512i)a, _mm512_set1_epi16(1)); }
-#else
-INLINE pairs dot_bytes(uvec a, uvec b) { return (pairs)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
-INLINE uvec add_pairs(pairs a) { return (uvec)_mm256_madd_epi16((__m256i)a, _mm256_set1_epi16(1)); }
-#endif
+INLINE uvec add_pairs(uvec pairs) {
+    static const Constant ones = {{[0 ... LANES - 1] = 0x00010001}};
+    __asm__("vpmaddwd %1, %0, %0" : "+v"(pairs) : "m"(ones.all)); /* from memory, to spare a register */
+    return pairs;
+}
+
+INLINE uvec dot_bytes(uvec weights, uvec inputs) {
+    uvec pairs;
+    __asm__("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(weights), "v"(inputs));
+    return pairs;
+}
+
 INLINE uvec dot_quads(uvec sum, uvec weights, uvec inputs) {
-    sum += add_pairs(dot_bytes(weights, inputs));
-    __asm__("" : "+v"(sum)); /* or the compiler reorders the additions, and runs out of registers */
+    __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(add_pairs(dot_bytes(weights, inputs))));
     return sum;
 }
 #elif NEON_DOT
@@ -54,10 +62,9 @@ INLINE uvec dot_quads(uvec sum, uvec weights, uvec inputs) {
 /* A whole group of int4 products fits the 16-bit sums, which halves the work where there is no VNNI. */
 #if IN_PAIRS
 INLINE uvec open_group(uint32_t offset) { return (offset & 0xffff) + (uvec){0}; }
-INLINE uvec close_group(uvec sum) { return add_pairs((pairs)sum); }
+INLINE uvec close_group(uvec sum) { return add_pairs(sum); }
 INLINE uvec dot_nibbles(uvec sum, uvec weights, uvec inputs) {
-    sum = (uvec)((pairs)sum + dot_bytes(weights, inputs));
-    __asm__("" : "+v"(sum));
+    __asm__("vpaddw %1, %0, %0" : "+v"(sum) : "v"(dot_bytes(weights, inputs)));
     return sum;
 }
 #else
@@ -65,6 +72,16 @@ INLINE uvec open_group(uint32_t offset) { return offset + (uvec){0}; }
 INLINE uvec close_group(uvec sum) { return sum; }
 INLINE uvec dot_nibbles(uvec sum, uvec weights, uvec inputs) { return dot_quads(sum, weights, inputs); }
 #endif
+
+INLINE uvec low_nibbles(uvec v) {
+    static const Constant mask = {{[0 ... LANES - 1] = 0x0f0f0f0f}};
+#if AVX2
+    __asm__("vpand %1, %0, %0" : "+v"(v) : "m"(mask.all));
+    return v;
+#else
+    return v & mask.all;
+#endif
+}
 
 INLINE vec to_floats(uvec sum) { return __builtin_convertvector((ivec)sum, vec); }
 INLINE float row_scale(const word *row, int64_t words) { return ((const float *)row)[words - 1]; }
@@ -115,7 +132,7 @@ INLINE void multiply_int4(const int rows, Tile *tile) {
             UNROLLED for (int high = 0; high < 2; high++) {
                 uvec weights[WIDTH];
                 if (high && rows > 3) __asm__("" : "+r"(weight)); /* as for narrow weights */
-                UNROLLED for (int j = 0; j < WIDTH; j++) weights[j] = (uvec)load(weight + j * LANES) >> 4 * high & 0x0f0f0f0f;
+                UNROLLED for (int j = 0; j < WIDTH; j++) weights[j] = low_nibbles((uvec)load(weight + j * LANES) >> 4 * high);
                 UNROLLED for (int i = 0; i < rows; i++) {
                     uvec repeated = input[i * stride + high] + (uvec){0};
                     UNROLLED for (int j = 0; j < WIDTH; j++) totals[i][j] = dot_nibbles(totals[i][j], weights[j], repeated);

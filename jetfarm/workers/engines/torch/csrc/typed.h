@@ -32,7 +32,8 @@ INLINE void TYPED(accumulate)(const int rows, vec sums[TILE_ROWS][WIDTH], const 
     UNROLLED for (int i = 0; i < rows; i++) {
         vec repeated = (vec)(left[i * stride] + (uvec){0});
         UNROLLED for (int j = 0; j < WIDTH; j++)
-            sums[i][j] = PER_WORD == 1 ? sums[i][j] + repeated * columns[j] : dot_pairs(sums[i][j], repeated, columns[j]);
+            sums[i][j] = PER_WORD == 1 ? add_product(sums[i][j], repeated, columns[j])
+                                       : dot_pairs(sums[i][j], repeated, columns[j]);
     }
 }
 

@@ -132,6 +132,16 @@ INLINE void store_halves(word *to, vec v, int upper) {
 #endif
 }
 
+/* In assembly on x86, where gcc otherwise moves the sums from register to register, and runs out of them. */
+INLINE vec add_product(vec sum, vec a, vec b) {
+#if AVX2 || AVX512
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return sum + a * b;
+#endif
+}
+
 /* sum + a . b in each lane, where a lane holds two bfloat16. */
 INLINE vec dot_pairs(vec sum, vec a, vec b) {
 #if BFLOAT16_DOT
