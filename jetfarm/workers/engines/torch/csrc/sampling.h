@@ -7,9 +7,9 @@ INLINE uvec scramble(uvec h) {
 }
 
 INLINE int any_lane(ivec mask) {
-#if LANES == 16
+#if AVX512
     return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
-#elif LANES == 8 && defined(__x86_64__)
+#elif AVX2
     return _mm256_movemask_ps((__m256)mask);
 #else
     int32_t any = 0;
