@@ -15,9 +15,10 @@ from jetfarm.workers.engines.torch.attention import NativeAttention
 from jetfarm.workers.engines.torch.batch import Ints
 from jetfarm.workers.engines.torch.experts import Experts
 from jetfarm.workers.engines.torch.families import WITH_EXPERTS, rotates_whole_heads
-from jetfarm.workers.engines.torch.linear import PackedLinear, Packer, Stage
+from jetfarm.workers.engines.torch.linear import PackedLinear, Stage
 from jetfarm.workers.engines.torch.memory import Arena
 from jetfarm.workers.engines.torch.native import Kernels, Kind, Op, OpList, Step
+from jetfarm.workers.engines.torch.packer import Packer
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "phi3", *WITH_EXPERTS)
 _ROTATED_POSITIONS = 1024  # at a time

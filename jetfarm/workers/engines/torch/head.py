@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from jetfarm.workers.engines.torch.families import logit_cap
-from jetfarm.workers.engines.torch.linear import Packer
+from jetfarm.workers.engines.torch.packer import Packer
 
 
 class Head:

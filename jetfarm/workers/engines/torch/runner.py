@@ -16,8 +16,8 @@ from jetfarm.workers.engines.torch.families import WITH_EXPERTS
 from jetfarm.workers.engines.torch.fused import FusedDecoder, can_fuse
 from jetfarm.workers.engines.torch.hardware import Hardware
 from jetfarm.workers.engines.torch.head import Head
-from jetfarm.workers.engines.torch.linear import Packer
 from jetfarm.workers.engines.torch.memory import lazy_zeros
+from jetfarm.workers.engines.torch.packer import Packer
 
 _LOGIT_BYTES = 32 << 20
 

@@ -13,7 +13,7 @@ from jetfarm.workers.engines.torch.alarm import Alarm
 from jetfarm.workers.engines.torch.checkpoint import Checkpoint
 from jetfarm.workers.engines.torch.experts import Experts
 from jetfarm.workers.engines.torch.hardware import choose_hardware
-from jetfarm.workers.engines.torch.linear import Packer
+from jetfarm.workers.engines.torch.packer import Packer
 from tests.workers.engines.driving import Reference, ask, request, run
 from tests.workers.engines.tiny import save_tiny_model
 from tests.workers.engines.torch.test_parity import LONGROPE, MODELS, overlapping_prompts, use

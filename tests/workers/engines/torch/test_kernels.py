@@ -7,8 +7,8 @@ from torch.nn import functional
 from jetfarm.workers.engines.torch import native
 from jetfarm.workers.engines.torch.attention import NativeAttention, ReferenceAttention, Shape
 from jetfarm.workers.engines.torch.batch import Batch
-from jetfarm.workers.engines.torch.linear import NativeLinear, Store
 from jetfarm.workers.engines.torch.native import Format
+from jetfarm.workers.engines.torch.native_linear import NativeLinear, Store
 from jetfarm.workers.engines.torch.pages import PagePool
 from jetfarm.workers.engines.torch.scheduler import Scheduler, Sequence
 
