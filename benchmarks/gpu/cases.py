@@ -37,6 +37,7 @@ class Case:
     shared_tokens: int  # at the start of every prompt
     own_tokens: int
     output_tokens: int
+    temperature: float = 0.0
 
     @property
     def prompt_tokens(self) -> int:
@@ -70,16 +71,16 @@ def _triangle(count: int) -> int:
 LLAMA_8B = Llama(layers=32, hidden=4096, intermediate=14336, heads=32, kv_heads=8, vocabulary=128256)
 CASES = (
     Case("prefill", jobs=128, shared_tokens=0, own_tokens=2048, output_tokens=4),
-    Case("decode", jobs=256, shared_tokens=0, own_tokens=128, output_tokens=512),
+    Case("decode", jobs=256, shared_tokens=0, own_tokens=128, output_tokens=512, temperature=1.0),
     Case("shared prefix", jobs=512, shared_tokens=4096, own_tokens=32, output_tokens=64),
     Case("one job", jobs=1, shared_tokens=0, own_tokens=128, output_tokens=256),
 )
-WARM_UP = Case("warm-up", jobs=8, shared_tokens=160, own_tokens=300, output_tokens=4)
+WARM_UP = Case("warm-up", jobs=8, shared_tokens=160, own_tokens=300, output_tokens=4, temperature=1.0)
 
 TINY_LLAMA = Llama(layers=2, hidden=64, intermediate=96, heads=4, kv_heads=2, vocabulary=512)
 TINY_CASES = (
     Case("prefill", jobs=4, shared_tokens=0, own_tokens=64, output_tokens=2),
-    Case("decode", jobs=4, shared_tokens=0, own_tokens=4, output_tokens=12),
+    Case("decode", jobs=4, shared_tokens=0, own_tokens=4, output_tokens=12, temperature=1.0),
     Case("shared prefix", jobs=6, shared_tokens=48, own_tokens=3, output_tokens=3),
     Case("one job", jobs=1, shared_tokens=0, own_tokens=4, output_tokens=8),
 )

@@ -1,4 +1,4 @@
-"""Each engine's seconds for each case. All get the same token ids, decode greedily, and do not speculate."""
+"""Each engine's seconds for each case. All get the same token ids and temperatures, and do not speculate."""
 
 import asyncio
 import contextlib
@@ -50,7 +50,7 @@ def time_jetfarm(setting: Setting, quantize: str | None) -> dict[str, float]:
     engine, ids = TorchEngine(options), itertools.count()
 
     async def seconds(case: Case) -> float:
-        fields = {"temperature": 0, "max_tokens": case.output_tokens}
+        fields = {"temperature": case.temperature, "max_tokens": case.output_tokens}
         bodies = (
             parse_body("completion", {"prompt": each, **fields}) for each in case.prompts(setting.model.vocabulary)
         )
@@ -81,11 +81,10 @@ def time_transformers(setting: Setting) -> dict[str, float]:
 
     def seconds(case: Case, jobs: int) -> float:
         prompts = torch.tensor(case.prompts(setting.model.vocabulary)[:jobs], device=setting.device)
+        sampling = {"do_sample": True, "temperature": case.temperature, "top_k": 0} if case.temperature else {}
         wait_for(setting.device)
         started_s = time.perf_counter()
-        model.generate(
-            prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=case.output_tokens, do_sample=False
-        )
+        model.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=case.output_tokens, **sampling)
         wait_for(setting.device)
         return (time.perf_counter() - started_s) * case.jobs / jobs
 

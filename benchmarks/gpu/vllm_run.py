@@ -16,7 +16,7 @@ def main() -> None:
     seconds = {}
     for case in (WARM_UP, *CASES):
         prompts = [{"prompt_token_ids": prompt} for prompt in case.prompts(LLAMA_8B.vocabulary)]
-        settings = SamplingParams(temperature=0, max_tokens=case.output_tokens, ignore_eos=True)
+        settings = SamplingParams(temperature=case.temperature, max_tokens=case.output_tokens, ignore_eos=True)
         started_s = time.perf_counter()
         llm.generate(prompts, settings, use_tqdm=False)
         seconds[case.name] = time.perf_counter() - started_s

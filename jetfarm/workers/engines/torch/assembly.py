@@ -12,7 +12,7 @@ from jetfarm.workers.engines.prompts import Bounds
 from jetfarm.workers.engines.torch import memory, sizing, warm_up
 from jetfarm.workers.engines.torch.checkpoint import Checkpoint
 from jetfarm.workers.engines.torch.core import Core
-from jetfarm.workers.engines.torch.gpu.start import make_runner
+from jetfarm.workers.engines.torch.gpu.start import make_runner, picker_of
 from jetfarm.workers.engines.torch.hardware import choose_hardware
 from jetfarm.workers.engines.torch.loading import loading_dtype, needed_bytes
 from jetfarm.workers.engines.torch.pages import PAGE_TOKENS, PagePool
@@ -71,7 +71,8 @@ def assemble(options: EngineOptions) -> Parts:
     short_rows = _short_rows(measured_s, step_tokens)
     scheduler: Scheduler[Sequence] = Scheduler(PagePool(pages), options.slots, step_tokens, short_rows)
     speculator = Speculator(scheduler, controller, runner.alarm, draft) if controller else None
-    core = Core(scheduler, runner, Sampler(hardware.kernels, runner.alarm), speculator, _PACE * measured_s[1])
+    sampler = Sampler(hardware.kernels, runner.alarm, picker_of(runner))
+    core = Core(scheduler, runner, sampler, speculator, _PACE * measured_s[1])
     capacity = Capacity(
         kinds=("chat", "completion", "score"),
         context_tokens=bounds.context_tokens,

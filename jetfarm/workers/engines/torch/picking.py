@@ -1,5 +1,6 @@
 """Filters and picks tokens in plain torch, as csrc/sampling.h does on a CPU. Nothing here waits for the device."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ _WHOLE_WEIGHT = 2.0**40  # weights are integers, since a GPU adds floats in no f
 _PIECE_LOGITS = 1 << 20  # bounds the temporaries
 _GPU_PIECE_LOGITS = 1 << 23
 
+Picker = Callable[[Tensor, NDArray[np.float32], NDArray[np.float32], NDArray[np.uint64]], Tensor]  # as `pick`
+
 
 def send(numbers: NDArray[Any], device: torch.device) -> Tensor:
     """An ordinary copy to a GPU would wait for all the work queued there."""
@@ -25,10 +28,8 @@ def pick(
     logits: Tensor, temperatures: NDArray[np.float32], filters: NDArray[np.float32], keys: NDArray[np.uint64]
 ) -> Tensor:
     """Each row's token, or -1. `filters` is [row, (top_k, top_p, min_p)]. Overwrites the logits."""
-    device, noisy = logits.device, np.flatnonzero(temperatures)
-    size = max(1, (_PIECE_LOGITS if logits.is_cpu else _GPU_PIECE_LOGITS) // logits.shape[1])
-    for start in range(0, len(noisy), size):
-        rows = noisy[start : start + size]
+    device = logits.device
+    for rows in _pieces(logits, np.flatnonzero(temperatures)):
         at, scales = send(rows, device), send(temperatures[rows, None], device)
         piece = logits.index_select(0, at)
         if (filters[rows] != (0, 1, 0)).any():
@@ -37,6 +38,20 @@ def pick(
         logits.index_copy_(0, at, piece)
     best, tokens = logits.max(-1)
     return tokens.masked_fill(~best.isfinite(), -1)
+
+
+def floors(logits: Tensor, temperatures: NDArray[np.float32], filters: NDArray[np.float32]) -> Tensor:
+    """The lowest logit that each row's filter keeps."""
+    lowest = logits.new_full((len(logits),), -torch.inf)
+    for rows in _pieces(logits, np.flatnonzero((temperatures > 0) & (filters != (0, 1, 0)).any(1))):
+        at, scales = send(rows, logits.device), send(temperatures[rows, None].clip(1e-30), logits.device)
+        lowest.index_copy_(0, at, _lowest_kept(logits.index_select(0, at), scales, filters[rows])[:, 0])
+    return lowest
+
+
+def _pieces(logits: Tensor, rows: NDArray[np.intp]) -> Iterator[NDArray[np.intp]]:
+    size = max(1, (_PIECE_LOGITS if logits.is_cpu else _GPU_PIECE_LOGITS) // logits.shape[1])
+    return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
 def _lowest_kept(logits: Tensor, temperatures: Tensor, filters: NDArray[np.float32]) -> Tensor:
@@ -65,13 +80,19 @@ def _edge(ranks: Tensor, weights: Tensor, wanted: Tensor) -> Tensor:
     edge = torch.zeros_like(wanted)
     for shift in (2 * _DIGIT_BITS, _DIGIT_BITS, 0):
         digits = ranks >> shift & _BINS - 1
-        upto = weights.new_zeros((len(ranks), _BINS)).scatter_add_(1, digits, weights).cumsum(1)
+        bins = digits if shift or ranks.is_cpu else _spread(digits, weights)
+        upto = weights.new_zeros((len(ranks), _BINS)).scatter_add_(1, bins, weights).cumsum(1)
         above = upto[:, -1:] - upto
         digit = (above >= wanted).sum(1, keepdim=True).clamp(max=_BINS - 1)
         edge, wanted = edge * _BINS + digit, wanted - above.gather(1, digit)
         if shift:
             weights = weights * (digits == digit)
     return _in_order((edge - 2**31).int()).view(torch.float32)
+
+
+def _spread(digits: Tensor, weights: Tensor) -> Tensor:
+    """Logits from bfloat16 have one of two last digits, where a GPU's atomic adds would queue. A 0 can go anywhere."""
+    return torch.where(weights != 0, digits, torch.arange(digits.shape[1], device=digits.device) & _BINS - 1)
 
 
 def _in_order(bits: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from jetfarm.workers.engines.torch import picking
 from jetfarm.workers.engines.torch.alarm import Alarm
 from jetfarm.workers.engines.torch.native import Kernels, Kind, Op, Step
 from jetfarm.workers.engines.torch.pages import Tokens
-from jetfarm.workers.engines.torch.picking import send
+from jetfarm.workers.engines.torch.picking import Picker, send
 
 _64_BITS = 2**64 - 1
 Key = TypeVar("Key", int, NDArray[np.uint64])
@@ -126,9 +126,10 @@ class Draws(Sequence[Draw]):
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels | None, alarm: Alarm | None = None) -> None:
+    def __init__(self, kernels: Kernels | None, alarm: Alarm | None = None, picker: Picker | None = None) -> None:
         self._kernels = kernels
         self._alarm = alarm or Alarm()
+        self._picker = picker or picking.pick  # used without kernels
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[list[int], list[Logprobs | None]]:
         """A token for each row, or -1 where the logits are not numbers. Overwrites the logits."""
@@ -156,7 +157,7 @@ class Sampler:
         if np.count_nonzero(temperatures):
             keys = mix(keys, draws.generated.astype(np.uint64))
         if not self._kernels:
-            return picking.pick(logits, temperatures, filters, keys)
+            return self._picker(logits, temperatures, filters, keys)
         tokens = torch.empty(len(draws), dtype=torch.int32)
         op = Op(kind=Kind.PICK, input=logits, inputs=logits.shape[1], output=tokens, bias=filters)
         self._kernels.run(op, Step(rows=len(draws), temperatures=temperatures, noise_keys=keys))

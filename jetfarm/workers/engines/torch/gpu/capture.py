@@ -1,7 +1,6 @@
 """Records work as a CUDA graph."""
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,11 +11,15 @@ Work = Callable[[], None]
 
 
 class Recorder:
-    """Its graphs share their temporaries, so they must be replayed on one stream and keep nothing there."""
+    """Its graphs share their temporaries, so they must be replayed on one stream and keep nothing there.
+
+    They must also be dropped together: a graph that goes frees the cuBLAS workspace of the stream that it was captured
+    on, which every graph of that stream uses. So no two recorders share a stream.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = _side_stream(device)
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._pool = torch.cuda.graph_pool_handle()
 
     def record(self, work: Work) -> Work:
@@ -59,8 +62,3 @@ def refusing_to_wait() -> Iterator[None]:
             yield
         finally:
             torch.cuda.set_sync_debug_mode(before)
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]

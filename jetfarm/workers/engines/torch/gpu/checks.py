@@ -6,15 +6,17 @@ Each check raises if its stage is wrong or cannot run. They use the runner's cac
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from jetfarm.workers.engines.torch import picking
 from jetfarm.workers.engines.torch.attention import ReferenceAttention, Shape
 from jetfarm.workers.engines.torch.batch import Batch
 from jetfarm.workers.engines.torch.gpu.attention import TritonAttention
 from jetfarm.workers.engines.torch.gpu.codes import Codes
 from jetfarm.workers.engines.torch.gpu.graphs import Graphs
-from jetfarm.workers.engines.torch.gpu.kernels import quantised
+from jetfarm.workers.engines.torch.gpu.kernels import quantised, sampling
 from jetfarm.workers.engines.torch.gpu.layers import run_fused
 from jetfarm.workers.engines.torch.gpu.runner import GpuRunner
 from jetfarm.workers.engines.torch.pages import PAGE_TOKENS, Copy
@@ -99,6 +101,20 @@ def check_graphs(runner: GpuRunner, graphs: Graphs) -> None:
         replayed = graphs.replay(step)[0][:rows]  # first, or it could lean on keys that the other has stored
         expected = runner.run(step.uploaded(runner.device))[:rows]
         _compare(f"the graph of {size} rows", replayed.flatten(), expected.flatten(), 3 * _tolerance(runner.dtype))
+
+
+def check_sampling(device: torch.device) -> None:
+    """Rows that are drawn, filtered, won in the last block, greedy with a tie, NaN, infinite and wholly masked."""
+    logits = torch.randn(8, sampling.BLOCK_TOKENS + 77, generator=torch.Generator().manual_seed(0))
+    logits[3, -50:] += 20
+    logits[4, [9, sampling.BLOCK_TOKENS + 2]] = 20
+    logits[5, 3], logits[6, 3], logits[7] = torch.nan, torch.inf, -torch.inf
+    temperatures = np.array([1, 0.6, 5, 1, 0, 1, 1, 1], np.float32)
+    filters = np.array([(20, 0.9, 0) if row == 2 else (0, 1, 0) for row in range(len(logits))], np.float32)
+    keys = np.random.default_rng(0).integers(2**64, size=len(logits), dtype=np.uint64)
+    expected = picking.pick(logits.clone(), temperatures, filters, keys).tolist()
+    if (ours := sampling.pick(logits.to(device), temperatures, filters, keys).tolist()) != expected:
+        raise Mismatch(f"the tokens are {ours}, and the reference's are {expected}")
 
 
 def _probe(vocabulary_size: int) -> Iterator[Batch]:

@@ -12,9 +12,11 @@ from jetfarm.workers.engines.torch.alarm import DEPTHS
 from jetfarm.workers.engines.torch.attention import Attention, ReferenceAttention, Shape
 from jetfarm.workers.engines.torch.batch import Batch
 from jetfarm.workers.engines.torch.gpu import linear
+from jetfarm.workers.engines.torch.gpu.backlog import Backlog
 from jetfarm.workers.engines.torch.gpu.linear import Product
 from jetfarm.workers.engines.torch.gpu.step import POSITION, TOKEN, Step
 from jetfarm.workers.engines.torch.hardware import Hardware
+from jetfarm.workers.engines.torch.picking import Picker
 from jetfarm.workers.engines.torch.runner import Runner
 
 if TYPE_CHECKING:  # these need Triton
@@ -57,14 +59,23 @@ class GpuRunner(Runner):
         self.kernels: TritonAttention | None = None
         self.fused = False
         self.graphs: Graphs | None = None
+        self.picker: Picker | None = None
+        self._backlog = Backlog(device)
 
     def forward(self, batch: Batch) -> Tensor:
-        """Queues the step on the card, and does not wait for it."""
+        """Queues the step on the card. It may wait for earlier steps, but not for this one."""
+        hidden = self._queue(batch)
+        self._backlog.add(interruptible=self.alarm.armed)
+        return hidden
+
+    def _queue(self, batch: Batch) -> Tensor:
         if not self.kernels:
+            self._backlog.make_room()
             return super().forward(batch)
         with on(self.device):
             rows = len(batch.tokens)
             step = self.kernels.pack(batch, self.graphs.padded(rows) if self.graphs else rows)
+            self._backlog.make_room()  # as late as can be, so that the host's work overlaps the card's
             if self.graphs and self.graphs.serves(step):
                 hidden, numbers = self.graphs.replay(step)
             else:

@@ -17,6 +17,7 @@ from jetfarm.workers.engines.torch.families import WITH_EXPERTS
 from jetfarm.workers.engines.torch.gpu.runner import GpuRunner, on
 from jetfarm.workers.engines.torch.gpu.step import blank
 from jetfarm.workers.engines.torch.hardware import Hardware
+from jetfarm.workers.engines.torch.picking import Picker
 from jetfarm.workers.engines.torch.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ _STAGES = {
     "kernels": ("Triton kernels", "attention runs in plain torch, several times slower"),
     "fused": ("fused layers", "the model runs in transformers' own, which are slower"),
     "graphs": ("CUDA graphs", "each kernel is launched on its own, which slows small steps"),
+    "sampling": ("sampling kernels", "noise is drawn in plain torch, which slows steps above temperature 0"),
 }
 _TRIAL_PAGES = 64
 _SAMPLING_PIECES = 6  # the sampler's temporaries, in pieces of logits
@@ -62,8 +64,13 @@ def make_runner(
 
 def stages_of(runner: Runner) -> list[str]:
     """Those that are in use."""
-    used = (runner.kernels, runner.fused, runner.graphs) if isinstance(runner, GpuRunner) else ()
+    used = (runner.kernels, runner.fused, runner.graphs, runner.picker) if isinstance(runner, GpuRunner) else ()
     return [name for name, stage in zip(_STAGES, used, strict=False) if stage]
+
+
+def picker_of(runner: Runner) -> Picker | None:
+    """The sampling stage, if it is in use."""
+    return runner.picker if isinstance(runner, GpuRunner) else None
 
 
 def _takes_gpu_path(hardware: Hardware) -> bool:
@@ -99,6 +106,12 @@ def _build(model: Any, shape: Shape, hardware: Hardware, max_rows: int, skipped:
             graphs = runner.capture()
             checks.check_graphs(runner, graphs)
             runner.graphs = graphs
+    if runner.kernels and "sampling" not in skipped:
+        with _stage("sampling"):
+            from jetfarm.workers.engines.torch.gpu.kernels.sampling import pick
+
+            checks.check_sampling(hardware.device)
+            runner.picker = pick
     return runner
 
 

@@ -73,7 +73,9 @@ class DraftModel:
             return 0
         span = Span(shadow, shadow.computed, min(shadow.sure, shadow.computed + min(most_rows, PASS_ROWS)))
         shadow.logits_from = shadow.sure
-        self.runner.forward(Batch.of([span], copies))
+        hidden = self.runner.forward(Batch.of([span], copies))
+        if hidden.is_cuda:  # the caller times this, and nothing here reads a result
+            torch.cuda.current_stream(hidden.device).synchronize()
         for copy in copies:
             self.pool.drop(copy.source)
         shadow.computed = span.stop

@@ -8,7 +8,7 @@ import torch
 from jetfarm.workers.engines.interface import EngineFailed, EngineOptions, Misconfigured
 from jetfarm.workers.engines.torch import memory
 from jetfarm.workers.engines.torch.checkpoint import Checkpoint
-from jetfarm.workers.engines.torch.gpu.start import make_runner
+from jetfarm.workers.engines.torch.gpu.start import make_runner, picker_of
 from jetfarm.workers.engines.torch.hardware import Hardware
 from jetfarm.workers.engines.torch.loading import loading_dtype, needed_bytes
 from jetfarm.workers.engines.torch.pages import pages_for
@@ -65,7 +65,7 @@ class DraftCheckpoint:
                 runner, pages = make_runner(model, checkpoint.shape, hardware, self.pages, PASS_ROWS, False)
         except EngineFailed as error:
             raise _blamed(checkpoint.name, error) from error
-        sampler = Sampler(hardware.kernels, runner.alarm)
+        sampler = Sampler(hardware.kernels, runner.alarm, picker_of(runner))
         return DraftModel(runner, sampler, pages, config.max_position_embeddings, config.vocab_size, target_vocabulary)
 
 

@@ -6,13 +6,14 @@ A process of its own, since Triton either interprets or compiles. With --all it 
 import json
 import sys
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from jetfarm.workers.engines.torch.attention import Shape
 from jetfarm.workers.engines.torch.gpu.codes import Codes
-from jetfarm.workers.engines.torch.gpu.kernels import attention, cache, quantised, rows
+from jetfarm.workers.engines.torch.gpu.kernels import attention, cache, quantised, rows, sampling
 from jetfarm.workers.engines.torch.gpu.step import blank
 
 LLAMA, GEMMA = Shape(32, 8, 128, (0,)), Shape(8, 4, 256, (0,), score_cap=50.0)
@@ -68,6 +69,7 @@ def main():
         triton.runtime.driver.set_active(AbsentCard(capability))
         launch_attention(LLAMA, torch.bfloat16)
         launch_layer(LLAMA, torch.bfloat16, [(8, 1), (4, 64), (4, 65)])
+        sampling.pick(torch.empty(1, 128256), np.ones(1, "f"), np.array([[0, 1, 0]], "f"), np.zeros(1, np.uint64))
         if "--all" in sys.argv:
             for dtype in (torch.bfloat16, torch.float16, torch.float32):
                 for shape in (LLAMA, GEMMA, Shape(9, 3, 64, (0,)), Shape(32, 32, 96, (0,)), Shape(6, 2, 10, (0,))):

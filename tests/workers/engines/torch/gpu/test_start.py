@@ -2,13 +2,15 @@
 
 import logging
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jetfarm.workers.engines.interface import Misconfigured
-from jetfarm.workers.engines.torch import sizing
+from jetfarm.workers.engines.torch import picking, sizing
+from jetfarm.workers.engines.torch.gpu.capture import Recorder, refusing_to_wait
 from jetfarm.workers.engines.torch.gpu.start import stages_of
 from tests.workers.engines.driving import Reference, ask, request, run
 from tests.workers.engines.tiny import save_tiny_model
@@ -19,7 +21,7 @@ from tests.workers.engines.torch.test_interruption import Stepper
 GPU = "jetfarm.workers.engines.torch.gpu"
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1}  # the interpreter's time goes by the head
 FEW_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-ALL = ["kernels", "fused", "graphs"]
+ALL = ["kernels", "fused", "graphs", "sampling"]
 PROMPT = [5, 6, 7, 8] * 3
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, at a NaN
 
@@ -66,17 +68,17 @@ async def test_a_model_passes_its_checks_and_answers_as_transformers_does(start_
 async def test_other_families_run_in_their_own_layers_with_our_attention(
     start_on_card, unchecked, tmp_path, family, settings
 ):
-    unchecked("attention", "graphs")
+    unchecked("attention", "graphs", "sampling")
     model = save_tiny_model(tmp_path, family, **settings, **SMALL)
     engine = start_on_card(model)
-    assert stages(engine) in (["kernels"], ["kernels", "graphs"])
+    assert stages(engine) in (["kernels", "sampling"], ["kernels", "graphs", "sampling"])
     await check_answer(engine, model)
 
 
 async def test_a_draft_model_gets_a_runner_of_its_own_and_changes_no_answer(
     start_on_card, unchecked, small_llama, always_drafting
 ):
-    unchecked("attention", "fused", "graphs")
+    unchecked("attention", "fused", "graphs", "sampling")
     engine = start_on_card(small_llama, draft_model=small_llama)
     assert stages_of(engine._core._speculator.model.runner) == ALL
     reply = await ask(engine, prompt=[5, 6, 7], max_tokens=4, logprobs=0)
@@ -85,7 +87,7 @@ async def test_a_draft_model_gets_a_runner_of_its_own_and_changes_no_answer(
 
 
 def test_a_step_in_the_middle_of_another_changes_neither(start_on_card, unchecked, tmp_path):
-    unchecked("attention", "fused", "graphs")
+    unchecked("attention", "fused", "graphs", "sampling")
     model = save_tiny_model(tmp_path, **SMALL)
     stepper, prompts = Stepper(start_on_card(model)), [PROMPT, [9] * 10, [4, 3], [7]]
     jobs = [request(prompt=each, priority=0 if each != PROMPT else 2, max_tokens=2, logprobs=0) for each in prompts]
@@ -105,19 +107,51 @@ def test_a_step_in_the_middle_of_another_changes_neither(start_on_card, unchecke
 
 @pytest.mark.parametrize("rows", [3, 600 if CUDA else 20], ids=["replayed", "launched"])
 def test_a_forward_pass_never_waits_for_the_card(start_on_card, unchecked, small_llama, rows):
-    from jetfarm.workers.engines.torch.gpu.capture import refusing_to_wait
-
     class Watcher(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, arguments=(), options=None):
             assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags), operator
             return operator(*arguments, **(options or {}))
 
-    unchecked("attention", "fused", "graphs")
+    unchecked("attention", "fused", "graphs", "sampling")
     runner, batch = start_on_card(small_llama)._core.runner, batch_of(([], 0, rows))
     batch.tables[:] -= 1000
     batch.slots[:] -= 16000
     with torch.inference_mode(), refusing_to_wait() if CUDA else Watcher():
         assert len(runner.forward(batch)) == rows
+
+
+@pytest.mark.parametrize(("interruptible", "awaited"), [(False, [1, 1, 0, 0]), (True, [1, 1, 1, 0])])
+def test_steps_without_logits_do_not_pile_up_on_the_card(
+    start_on_card, unchecked, small_llama, monkeypatch, interruptible, awaited
+):
+    unchecked("attention", "fused", "graphs", "sampling")
+    runner, batch, ends = start_on_card(small_llama)._core.runner, batch_of(([], 0, 1)), [Mock() for _ in awaited]
+    batch.tables[:] -= 1000
+    batch.slots[:] -= 16000
+    monkeypatch.setattr(f"{GPU}.backlog._mark", Mock(side_effect=ends))
+    with torch.inference_mode(), runner.alarm.arming(interruptible):
+        for _ in ends:
+            runner.forward(batch)
+    assert [end.synchronize.call_count for end in ends] == awaited
+
+
+def test_no_two_recorders_share_a_stream(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: object())
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+    assert Recorder(torch.device("cuda", 0))._stream is not Recorder(torch.device("cuda", 0))._stream
+
+
+async def test_the_sampling_stage_is_used_and_changes_no_answer(start_on_card, unchecked, small_llama, monkeypatch):
+    unchecked("attention", "fused", "graphs", "sampling")
+    monkeypatch.setattr(picking, "floors", floors := Mock(wraps=picking.floors))
+    answers = []
+    for skipped in ("", "sampling"):
+        monkeypatch.setenv("JETFARM_GPU_SKIP", skipped)
+        floors.reset_mock()
+        reply = await ask(start_on_card(small_llama), prompt=[5, 6], max_tokens=2, temperature=2, seed=1)
+        assert floors.called == (not skipped)
+        answers.append(reply.choice.token_ids)
+    assert answers[0] == answers[1]
 
 
 def forget_the_copies(monkeypatch):
@@ -141,6 +175,10 @@ def refuse_the_capture(monkeypatch):
     monkeypatch.setattr(f"{GPU}.graphs.Recorder.record", record)
 
 
+def forget_the_filters(monkeypatch):
+    monkeypatch.setattr(picking, "floors", lambda logits, *_: logits.new_full((len(logits),), -torch.inf))
+
+
 def remove_the_compiler(monkeypatch):
     def run(*_, **__):
         raise RuntimeError("Failed to find C compiler.")
@@ -162,9 +200,20 @@ def remove_triton(monkeypatch):
         (forget_the_copies, [], [], "Triton kernels failed their start-up check (Mismatch: attention is off"),
         (remove_the_compiler, [], [], "Failed to find C compiler"),
         (remove_triton, [], [], "They need Triton"),
-        (swap_gate_and_up, ["attention", "graphs"], ["kernels", "graphs"], "fused layers failed"),
-        (replay_nothing, ["attention", "fused"], ["kernels", "fused"], "the graph of 1 rows is off"),
-        (refuse_the_capture, ["attention", "fused"], ["kernels", "fused"], "synchronizing"),
+        (
+            swap_gate_and_up,
+            ["attention", "graphs", "sampling"],
+            ["kernels", "graphs", "sampling"],
+            "fused layers failed",
+        ),
+        (
+            replay_nothing,
+            ["attention", "fused", "sampling"],
+            ["kernels", "fused", "sampling"],
+            "the graph of 1 rows is off",
+        ),
+        (refuse_the_capture, ["attention", "fused", "sampling"], ["kernels", "fused", "sampling"], "synchronizing"),
+        (forget_the_filters, ["attention", "fused", "graphs"], ALL[:3], "sampling kernels failed"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -189,7 +238,7 @@ def test_stages_can_be_skipped_by_name(start_on_card, small_llama, monkeypatch):
 
 @pytest.mark.parametrize(("family", "quantize", "most"), [("llama", "int4", 2.0), ("gpt2", "int8", 0.1)])
 async def test_a_quantised_model_stays_near_the_original(start_on_card, unchecked, tmp_path, family, quantize, most):
-    unchecked("attention", "fused", "graphs")
+    unchecked("attention", "fused", "graphs", "sampling")
     model = save_tiny_model(tmp_path, family, num_hidden_layers=1, num_attention_heads=2)
     choice = (await ask(start_on_card(model, quantize=quantize), prompt=PROMPT, max_tokens=3, logprobs=0)).choice
     pairs = zip(choice.logprobs, Reference(model).logprobs(PROMPT, choice.token_ids), strict=True)

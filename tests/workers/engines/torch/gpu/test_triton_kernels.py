@@ -7,9 +7,11 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
+from jetfarm.workers.engines.torch import picking
 from jetfarm.workers.engines.torch.attention import ReferenceAttention, Shape
 from jetfarm.workers.engines.torch.gpu.codes import Codes
 from tests.workers.engines.torch.gpu.conftest import CUDA, TRITON_FOLDER
@@ -92,6 +94,28 @@ def test_a_quantised_product_equals_that_of_the_weights_it_stands_for(card, bits
             torch.testing.assert_close(multiply(rows, codes[3:]).float(), expected, **TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize("size", [50, 9001])
+def test_the_sampling_kernel_picks_the_tokens_of_plain_torch(card, monkeypatch, size):
+    from jetfarm.workers.engines.torch.gpu.kernels.sampling import pick
+
+    monkeypatch.setattr(picking, "_PIECE_LOGITS", 5 * size)
+    logits, rng = torch.randn(24, size).bfloat16().float(), np.random.default_rng(0)
+    logits[1, -1], logits[2, 0], logits[4, 7], logits[5], logits[6, ::2] = np.nan, np.nan, np.inf, -np.inf, -np.inf
+    temperatures = np.array([0.7, 1, 0, 4] * 6, np.float32)
+    filters = np.array([(0, 1, 0), (5, 1, 0), (0, 0.5, 0), (9, 0.8, 0), (0, 1, 0.7), (0, 1, 0)] * 4, np.float32)
+    keys = rng.integers(2**64, size=24, dtype=np.uint64)
+    expected = picking.pick(logits.clone(), temperatures, filters, keys).tolist()
+    assert [row for row, token in enumerate(expected) if token < 0] == [1, 2, 4, 5]
+    assert pick(logits.to(card), temperatures, filters, keys).tolist() == expected
+
+
+def test_spreading_a_histograms_zeros_changes_no_bin():
+    digits, weights = torch.randint(2, (2, 5000)) * 2047, torch.randint(100, (2, 5000)) // 98 * 7
+    spread, empty = picking._spread(digits, weights), torch.zeros(2, 2048, dtype=torch.int64)
+    assert torch.equal(empty.scatter_add(1, spread, weights), empty.scatter_add(1, digits, weights))
+    assert spread[0].bincount().max() < 200
+
+
 def test_int4_takes_four_and_a_half_bits_a_weight():
     codes = Codes.of(torch.randn(8, 512, dtype=torch.bfloat16), 4)
     assert 8 * codes.nbytes == 4.5 * 8 * 512
@@ -102,7 +126,7 @@ def test_the_kernels_compile_for_sm_80_and_sm_90_and_fit_their_shared_memory(dev
     environment = os.environ | {"PYTHONPATH": path, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     script = Path(__file__).with_name("compile_kernels.py")
     kernels = json.loads(subprocess.check_output([sys.executable, script], env=environment))
-    names = {"_store", "_move", "_attend", "_merge", "_add_and_norm", "_gate", "_multiply", "_expand"}
+    names = {"_store", "_move", "_attend", "_merge", "_add_and_norm", "_gate", "_multiply", "_expand", "_pick"}
     for capability in (80, 90):
         assert {kernel["name"] for kernel in kernels if kernel["capability"] == capability} == names
     for kernel in kernels:
