@@ -16,7 +16,7 @@ _SHARED_COPY_BYTES = 128 << 20  # rows cannot be read back from oneDNN's layout,
 
 def _fits_bfloat16(weight: Tensor) -> bool:
     """Most models are published in bfloat16, whatever they were loaded as."""
-    pieces = weight.split(max(1, PACKED_NUMBERS // weight.shape[1]))
+    pieces = torch.split(weight, max(1, PACKED_NUMBERS // weight.shape[1]))
     return weight.dtype == torch.bfloat16 or all(
         torch.equal(piece.bfloat16().to(piece.dtype), piece) for piece in pieces
     )

@@ -20,7 +20,7 @@ _SIGN_BITS = 0x9E3779B97F4A7C15  # any irregular pattern: without one, a constan
 @functools.cache
 def signs() -> Tensor:
     """Scaled so that the rotation keeps lengths."""
-    return torch.tensor([(_SIGN_BITS >> bit & 1) * 2.0 - 1 for bit in range(BLOCK)]) / BLOCK**0.5
+    return torch.tensor([((_SIGN_BITS >> bit & 1) * 2 - 1) / BLOCK**0.5 for bit in range(BLOCK)])
 
 
 @functools.cache
@@ -47,7 +47,7 @@ def int8_words(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def from_int8_words(words: Tensor, scales: Tensor, inputs: int) -> Tensor:
     rotated = (words.view(torch.uint8) - 128.0) * scales[..., None]
-    return (rotated.unflatten(-1, (-1, BLOCK)) @ _rotation().T).flatten(-2)[..., :inputs]
+    return torch.mm(rotated.view(-1, BLOCK), _rotation().T).view(rotated.shape)[..., :inputs]
 
 
 def int4_words(weight: Tensor) -> Tensor:

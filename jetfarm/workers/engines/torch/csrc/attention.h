@@ -15,13 +15,16 @@ INLINE void TYPED(score_panel)(const int rows, const int width, View *view, cons
     }
     vec sums[TILE_ROWS][WIDTH];
     CLEAR(sums, rows);
-    for (int64_t k = 0, words = view->padded / PER_WORD; k < words; k++) {
-        vec columns[WIDTH] = {0};
-        UNROLLED for (int j = 0; j < width; j++) {
-            columns[j] = load(keys[j] + k * PAGE_TOKENS);
-            if (j * LANES % PAGE_TOKENS == 0) __builtin_prefetch(ahead[j] + k * PAGE_TOKENS);
+    for (int64_t first_word = 0, words = view->padded / PER_WORD; first_word < words; first_word += TURNS) {
+        UNROLLED for (int turn = 0; turn < TURNS; turn++) {
+            int64_t k = first_word + turn;
+            vec columns[WIDTH] = {0};
+            UNROLLED for (int j = 0; j < width; j++) {
+                columns[j] = load(keys[j] + k * PAGE_TOKENS);
+                if (j * LANES % PAGE_TOKENS == 0) __builtin_prefetch(ahead[j] + k * PAGE_TOKENS);
+            }
+            TYPED(accumulate)(rows, sums, queries + k, QUERY_WORDS, columns);
         }
-        TYPED(accumulate)(rows, sums, queries + k, QUERY_WORDS, columns);
     }
     UNROLLED for (int i = 0; i < rows; i++) {
         UNROLLED for (int j = 0; j < width; j++) store(scores + i * view->stride + (first + j) * LANES, sums[i][j]);
@@ -80,13 +83,15 @@ INLINE void TYPED(mix_values)(const int rows, View *view, const Segment *segment
         for (int64_t page = 0; page < segment->pages; page++) {
             const word *values = cache + pages[page] * view->page_words;
             const word *ahead = next_to_fetch(view, cache + pages[least(page + 2, segment->pages - 1)] * view->page_words);
-            _Pragma("GCC unroll 1") for (int64_t k = 0; k < words; k++, values += padded, ahead += padded) {
-                vec columns[WIDTH];
-                UNROLLED for (int j = 0; j < WIDTH; j++) {
-                    columns[j] = load(values + offsets[j]);
-                    if (j * LANES % 16 == 0) __builtin_prefetch(ahead + offsets[j]);
+            _Pragma("GCC unroll 1") for (int64_t k = 0; k < words; k += TURNS) {
+                UNROLLED for (int turn = 0; turn < TURNS; turn++, values += padded, ahead += padded) {
+                    vec columns[WIDTH];
+                    UNROLLED for (int j = 0; j < WIDTH; j++) {
+                        columns[j] = load(values + offsets[j]);
+                        if (j * LANES % 16 == 0) __builtin_prefetch(ahead + offsets[j]);
+                    }
+                    TYPED(accumulate)(rows, sums, weights + page * words + k + turn, view->stride, columns);
                 }
-                TYPED(accumulate)(rows, sums, weights + page * words + k, view->stride, columns);
             }
         }
         UNROLLED for (int i = 0; i < rows; i++) {

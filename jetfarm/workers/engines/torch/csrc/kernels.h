@@ -10,7 +10,13 @@
 
 #include "sampling.h"
 
-enum { PANEL = WIDTH * LANES, TASK_ROWS = 8, ROWS_BYTES = 400 * 1024, WIDENED_TILES = 8 };
+enum { PANEL = WIDTH * LANES, TASK_ROWS = 8, ROWS_BYTES = (LANES == 16 ? 400 : 280) * 1024 };
+
+/* A turn of attention's sums is so short on AVX2 that its loop's own instructions count. */
+enum { TURNS = LANES == 8 ? 8 : 1 };
+
+/* Widening bfloat16 on the fly takes AVX-512's two ports from the sums, where AVX2 has others to spare. */
+INLINE int widens_panels(const Op *op, int64_t tiles) { return LANES == 16 && op->format == NARROW && tiles > 8; }
 
 #define CLEAR(sums, rows)                                                                                              \
     UNROLLED for (int i = 0; i < rows; i++) { UNROLLED for (int j = 0; j < WIDTH; j++) sums[i][j] = (vec){0}; }
@@ -112,7 +118,7 @@ INLINE void place_head(float *to, const float *from, const float *norm, const Op
 static size_t scratch_bytes(const Op *op, const Step *step) {
     if (op->kind == ATTEND) return attention_bytes(step);
     if (op->kind == QUANTISE) return rotated_inputs(op) * sizeof(float);
-    return op->format == NARROW && step->rows >= WIDENED_TILES * TILE_ROWS ? op->inputs * PANEL * sizeof(float) : 0;
+    return widens_panels(op, ceil_div(step->rows, TILE_ROWS)) ? op->inputs * PANEL * sizeof(float) : 0;
 }
 
 const Kernels VARIANT[2] = {

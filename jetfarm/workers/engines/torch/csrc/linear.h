@@ -74,7 +74,7 @@ static void TYPED(linear)(const Op *op, const Step *step, int64_t task, int64_t 
         tile.weight = (const word *)op->weight + panel * depth * PANEL;
         tile.scales = op->format == INT8 ? op->scales + panel * PANEL : NULL;
         const char *next_panel = (const char *)(tile.weight + depth * PANEL);
-        if (op->format == NARROW && height > WIDENED_TILES) {
+        if (widens_panels(op, height)) {
             tile.weight = widen_panel(scratch, tile.weight, depth);
             multiply = by_format[AS_STORED], turns = 2 * depth;
         }

@@ -11,7 +11,7 @@
  * alone, to the last bit.
  */
 
-enum { SEGMENT_PAGES = 16, LEAST_LEAD = 4, MOST_LEAD = 48 };
+enum { SEGMENT_PAGES = 48, LEAST_LEAD = 4, MOST_LEAD = 48 };
 
 typedef struct {
     int32_t first_query, queries, first_page, pages, listed; /* `listed` is where its pages start in the list */
