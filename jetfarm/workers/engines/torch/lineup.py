@@ -50,7 +50,7 @@ class Member:
     def can_stay(self) -> bool:
         """Whether, after an event, its next span is this one moved on by a token."""
         span, sequence = self.pair
-        if span.void or not isinstance(sequence, Answer) or sequence.finished:
+        if span.void or not self.samples or not isinstance(sequence, Answer) or sequence.finished:
             return False
         return len(self.tokens) == span.stop + 1 == span.start + 2
 
@@ -61,7 +61,7 @@ def _order(span: Span[Sequence]) -> tuple[bool, list[int]]:
 
 
 _pair, _tokens, _shape = attrgetter("pair"), attrgetter("tokens"), attrgetter("shape")
-_table, _knobs = attrgetter("table"), attrgetter("knobs")
+_table, _knobs, _draft = attrgetter("table"), attrgetter("knobs"), attrgetter("draft")
 
 
 class Lineup:
@@ -103,7 +103,7 @@ class Lineup:
     def lay_out(self, plan: Plan[Sequence]) -> tuple[Batch, Draws]:
         """The rows of the step, now that it has its drafts."""
         members = self._members
-        drafted = [members[bisect_left(self._spans, _order(span), key=_order)] for span in plan.drafted]
+        drafted = compress(members, map(_draft, self._spans)) if plan.drafted else ()
         for member in {*self.newcomers, *drafted}:
             member.pack(self._step)
         shapes = np.frombuffer(b"".join(map(_shape, members)), np.int32).reshape(len(members), -1).T.copy()

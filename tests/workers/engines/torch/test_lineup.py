@@ -140,3 +140,24 @@ async def test_a_fault_in_writing_text_fails_the_engine(tiny_llama, monkeypatch)
     with pytest.raises(EngineFailed, match="ZeroDivisionError"):
         await ask(engine, prompt=[7], max_tokens=1)
     engine.close()
+
+
+def test_a_draft_may_add_a_page_to_a_prompt_that_another_extends(start, reference, always_drafting):
+    stepper, stem = Stepper(start(threads=1)), [5, 6, 7, 8] * 8
+    prompts = [stem, [*stem, 20, 21, 22]]
+    replies = [stepper.add(request(prompt=prompt, max_tokens=12, logprobs=0)) for prompt in prompts]
+    stepper.step()
+    assert stepper.core.counters.drafted_tokens
+    stepper.finish()
+    for prompt, reply in zip(prompts, replies, strict=True):
+        reference.check_greedy(prompt, reply.choice)
+
+
+def test_a_prompt_whose_last_tokens_go_one_at_a_time_is_answered(start, reference, monkeypatch):
+    monkeypatch.setattr("jetfarm.workers.engines.torch.sizing.step_tokens", lambda *_: 40)
+    stepper, prompt = Stepper(start(speculation="off", threads=1)), list(range(10, 53))
+    reply = stepper.add(request(prompt=prompt, max_tokens=4, logprobs=0, priority=2))
+    stepper.step()
+    stepper.add(request(prompt=list(range(100, 300)), max_tokens=4, priority=1))  # it takes the steps' budget
+    stepper.finish()
+    reference.check_greedy(prompt, reply.choice)
