@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
@@ -128,6 +128,9 @@ def compare(
     label_column: Annotated[
         str | None, Option(metavar="NAME", help="Holds the right answer; '' for none.", show_default="label, if any")
     ] = None,
+    label_is: Annotated[
+        Literal["index", "text"] | None, Option(help="What a score's label gives, where it could be either.")
+    ] = None,
     choices: Annotated[str | None, Option(metavar="a,b,c", help="As for score, if labels give their text.")] = None,
     choices_column: Annotated[str | None, Option(metavar="NAME", help="Likewise.", show_default="choices")] = None,
     output_prefix: Annotated[
@@ -135,12 +138,13 @@ def compare(
     ] = None,
     examples: Annotated[int, Option(min=0, max=1000, help="How many of the rows that differ most to show.")] = 5,
     as_json: Json = False,
+    place: Place,  # every command takes its flags
 ) -> None:
     """Report how far two outputs of the same input agree, and how often each is right. Needs no farm."""
     from jetfarm.cli.comparison import describe
     from jetfarm.ingest.compare import comparison
     from jetfarm.ingest.compare.labels import Labels
 
-    labels = Labels(label_column, _choices(choices, choices_column), choices_column or "choices")
+    labels = Labels(label_column, _choices(choices, choices_column), choices_column or "choices", label_is)
     report = comparison.compare(a, b, labels, prefix=output_prefix, examples=examples)
     print(json.dumps(dataclasses.asdict(report), indent=2) if as_json else "\n".join(describe(report, a, b)))

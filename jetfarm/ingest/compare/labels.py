@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from jetfarm.errors import BadInput
 from jetfarm.ingest.compare.outputs import Record
@@ -16,6 +17,7 @@ class Labels:
     column: str | None = None  # None takes the default if it is there, and "" takes none
     choices: Sequence[str] | None = None  # of every row, for labels that give a choice's text
     choices_column: str = "choices"
+    reading: Literal["index", "text"] | None = None  # of a score's label; None goes by its type
 
     @property
     def name(self) -> str:
@@ -29,16 +31,25 @@ class Labels:
                 return None
             if isinstance(value, list | dict):
                 raise BadInput(f"The column {self.name!r} holds no text or number. Pass another, {_LEAVE_OUT}.")
+            if isinstance(value, float) and value.is_integer():  # as a column with gaps comes out of a data frame
+                value = int(value)
             text = value.strip() if isinstance(value, str) else json.dumps(value)
-            if not record.answer.scores:
-                return text
-            if isinstance(value, str | bool):
-                return self._choices_named(text, record) if text else None
-            return _choice_at(float(text), text, record)
+            if not text or not record.answer.scores:
+                return text or None
+            if self.reading == "index":
+                return _choice_at(text, record)
+            choices = self._choices(record)
+            if self.reading == "text" or isinstance(value, str | bool):
+                return _choices_named(text, choices, record, or_index=self.reading is None)
+            if text in choices and choices.index(text) != value:
+                raise BadInput(
+                    f"The label {text} could be an index or a choice's text. Pass --label-is index or --label-is text."
+                )
+            return _choice_at(text, record)
         except BadInput as error:
             raise BadInput(f"{record.place}: {error}") from None
 
-    def _choices_named(self, text: str, record: Record) -> frozenset[int]:
+    def _choices(self, record: Record) -> list[str]:
         listed = self.choices or record.row.get(self.choices_column)
         choices = [str(choice).strip() for choice in listed] if isinstance(listed, list | tuple) else []
         if choices and len(choices) != len(record.answer.scores):
@@ -46,18 +57,22 @@ class Labels:
                 f"There are {len(choices)} choices for {len(record.answer.scores)} scores. "
                 "Pass the --choices or --choices-column that `score` had."
             )
-        if text in choices:
-            return frozenset(index for index, choice in enumerate(choices) if choice == text)
-        if text.isdecimal():
-            return _choice_at(float(text), text, record)
-        cause = "is not one of the row's choices" if choices else "is a text, and the row does not list its choices"
-        raise BadInput(
-            f"The label {text[:80]!r} {cause}. Pass the --choices or --choices-column that `score` had, {_LEAVE_OUT}."
-        )
+        return choices
 
 
-def _choice_at(index: float, text: str, record: Record) -> frozenset[int]:
+def _choices_named(text: str, choices: list[str], record: Record, or_index: bool) -> frozenset[int]:
+    if text in choices:
+        return frozenset(index for index, choice in enumerate(choices) if choice == text)
+    if or_index and text.isdecimal():
+        return _choice_at(text, record)
+    cause = "is not one of the row's choices" if choices else "is a text, and the row does not list its choices"
+    raise BadInput(
+        f"The label {text[:80]!r} {cause}. Pass the --choices or --choices-column that `score` had, {_LEAVE_OUT}."
+    )
+
+
+def _choice_at(text: str, record: Record) -> frozenset[int]:
     count = len(record.answer.scores)
-    if not (index.is_integer() and 0 <= index < count):
+    if not (text.isdecimal() and float(text) < count):
         raise BadInput(f"The label {text[:80]} is no index from 0 to {count - 1}. Correct it, or make it null.")
-    return frozenset({int(index)})
+    return frozenset({int(float(text))})

@@ -31,8 +31,23 @@ class _Scored(Struct):
     best: Annotated[int, Meta(ge=0)]
 
 
+class _Function(Struct):
+    name: str = ""
+    arguments: str = ""
+
+
+class _Call(Struct):
+    function: _Function = msgspec.field(default_factory=_Function)
+
+
 class _Message(Struct):
     content: str | None = None
+    tool_calls: list[_Call] | None = None
+
+    @property
+    def text(self) -> str:
+        calls = (f"{call.function.name}({call.function.arguments})" for call in self.tool_calls or ())
+        return "\n".join(filter(None, (self.content, *calls)))
 
 
 class _Choice(Struct):
@@ -126,7 +141,7 @@ class Output:
             answer = Answer(error=str(error.get("message", error) if isinstance(error, dict) else error))
         else:
             choices = sorted(self._cells(row, _Answered).response.body.choices, key=lambda choice: choice.index)
-            answer = Answer(texts=tuple(choice.text or choice.message.content or "" for choice in choices))
+            answer = Answer(texts=tuple(choice.text or choice.message.text for choice in choices))
         custom_id = row.get("custom_id")
         return Record(self.path, row, answer, custom_id if isinstance(custom_id, str) else None)
 

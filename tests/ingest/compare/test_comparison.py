@@ -59,7 +59,7 @@ def test_scores_are_compared_choice_by_choice(compared):
         ({"label": "1"}, {}),
         ({"label": "no", "choices": [" yes", " no"]}, {}),
         ({"label": "0", "choices": [" 1", " 0"]}, {}),
-        ({"label": 1, "choices": [" 1", " 0"]}, {}),
+        ({"label": 1, "choices": [" 1", " 0"]}, {"reading": "index"}),
         ({"label": False}, {"choices": [" true", " false"]}),
         ({"label": 0, "gold": " no", "options": ["yes", "no"]}, {"column": "gold", "choices_column": "options"}),
     ],
@@ -67,6 +67,28 @@ def test_scores_are_compared_choice_by_choice(compared):
 def test_a_label_gives_a_choices_index_or_text(inputs, labels, compared):
     accuracy = compared([scored([-1, -2], **inputs)], [scored([-2, -1], **inputs)], **labels).accuracy
     assert (accuracy.a, accuracy.b) == (0, 1)
+
+
+def test_a_number_that_could_be_an_index_or_a_rating_must_be_settled(compared):
+    inputs = {"label": 1, "choices": [" 1", " 2", " 3"]}
+    rows = [scored([-1, -2, -3], **inputs)], [scored([-2, -1, -3], **inputs)]
+    with pytest.raises(BadInput, match=r"line 1: The label 1 could be.*--label-is"):
+        compared(*rows)
+    assert [compared(*rows, reading=reading).accuracy.a for reading in ("text", "index")] == [1, 0]
+
+
+def test_a_whole_float_label_is_its_integer_and_an_empty_one_does_not_count(compared):
+    rows = [generated("3", label=3.0), generated("4", label=" ")]
+    accuracy = compared(rows, rows).accuracy
+    assert (accuracy.rows, accuracy.a) == (1, 1)
+
+
+def test_different_tool_calls_do_not_agree(compared):
+    def calling(name):
+        message = {"content": None, "tool_calls": [{"id": "x", "function": {"name": name, "arguments": "{}"}}]}
+        return [{"custom_id": "a", "response": {"body": {"choices": [{"message": message}]}}}]
+
+    assert [compared(calling("f"), calling(name)).agreeing for name in "fg"] == [1, 0]
 
 
 def test_labels_may_be_in_one_file_only_or_be_left_out(compared):
