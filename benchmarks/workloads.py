@@ -185,9 +185,9 @@ RECIPES = {
     "score": Recipe(_score),
     "long": Recipe(_long),
     "passages": Recipe(partial(_passages, pairs=16)),
+    "large": Recipe(partial(_generate, count=16), LARGE_MODEL),
     "edit": Recipe(_edit, LARGE_MODEL, one_at_a_time=True),
     "converse": Recipe(_converse, LARGE_MODEL, one_at_a_time=True),
     "hot": Recipe(_hot, LARGE_MODEL, one_at_a_time=True),
     "large-passages": Recipe(partial(_passages, pairs=8), LARGE_MODEL),
-    "large": Recipe(partial(_generate, count=16), LARGE_MODEL),
 }
