@@ -66,6 +66,8 @@ static void TYPED(linear)(const Op *op, const Step *step, int64_t task, int64_t 
     tile.words = op->format >= INT8 ? quantised_words(op) : op->inputs / PER_WORD;
     tile.blocks = rotated_inputs(op) / BLOCK;
     int64_t block_tiles = ceil_div(tiles, ceil_div(tiles, most(16, ROWS_BYTES / (TILE_ROWS * 4 * tile.words))));
+    /* Rows are dealt out evenly, since a tile of one or two takes nearly as long as a full one. */
+    int64_t fewest = step->rows / tiles, fuller = step->rows % tiles;
     while (task < stop) {
         int64_t first_tile = task / (block_tiles * panels) * block_tiles;
         int64_t height = least(block_tiles, tiles - first_tile), within = task - first_tile * panels;
@@ -73,19 +75,20 @@ static void TYPED(linear)(const Op *op, const Step *step, int64_t task, int64_t 
         void (*multiply)(int, Tile *) = by_format[op->format];
         tile.weight = (const word *)op->weight + panel * depth * PANEL;
         tile.scales = op->format == INT8 ? op->scales + panel * PANEL : NULL;
-        const char *next_panel = (const char *)(tile.weight + depth * PANEL);
+        const char *coming = (const char *)(tile.weight + depth * PANEL);
         if (widens_panels(op, height)) {
             tile.weight = widen_panel(scratch, tile.weight, depth);
             multiply = by_format[AS_STORED], turns = 2 * depth;
         }
         /* Each tile fetches its share of the next panel, so that memory is read while the arithmetic goes on. */
         tile.ahead_step = least(64, ceil_div(depth * PANEL * 4, height * turns));
+        if (height == 1 && PANEL * 4 <= 64) coming = (const char *)tile.weight + 4096; /* one stream is the faster */
         for (int64_t number = within % height; number < height && task < stop; number++, task++) {
-            int64_t row = (first_tile + number) * TILE_ROWS, rows = least(TILE_ROWS, step->rows - row);
+            int64_t rank = first_tile + number, row = rank * fewest + least(rank, fuller), rows = fewest + (rank < fuller);
             for (int i = 0; i < rows; i++)
                 fetch((char *)op->output + ((row + i) * op->outputs + panel * columns) * size, columns * size);
             tile.input = (const word *)op->input + row * tile.words;
-            tile.ahead = next_panel + number * tile.ahead_step * turns;
+            tile.ahead = coming + number * tile.ahead_step * turns;
             multiply(rows, &tile);
             for (int i = 0; i < rows; i++) TYPED(finish_row)(op, tile.sums[i], row + i, panel);
         }
