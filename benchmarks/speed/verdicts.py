@@ -10,7 +10,7 @@ from benchmarks.answers import Answers, alike, identical_texts
 from benchmarks.farm_side import FarmRun
 from benchmarks.speed.plan import MODES, PARTS
 from benchmarks.speed.record import Record
-from benchmarks.workloads import BATCHES
+from benchmarks.workloads import BATCHES, RECIPES
 
 GB = 10**9
 VLLM_TARGETS = {"classify": 2.5, "generate": 1.35, "tenants": 1.6, "score": 8.0}
@@ -85,8 +85,8 @@ def against_vllm(record: Record) -> list[Race]:
         rival = min(peers, key=lambda session: peers[session].seconds, default="")
         theirs = peers.get(rival)
         ratio = theirs.seconds / ours.answers.seconds if ours and theirs else None
-        # A target is against the faster of vLLM's modes, so it takes both to judge it. Its speculation may not run.
-        needed = MODES if target else () if name in SPECULATION else PARTS[name].sessions
+        # A target is against the faster of vLLM's modes, so it takes both to judge it.
+        needed = MODES if target else PARTS[name].sessions[:1]
         lacking = set(needed) - set(peers)
         if not ours or lacking - set(record.skipped):
             verdict = Verdict.ABSENT
@@ -196,13 +196,16 @@ def _answers(record: Record) -> Iterator[Check]:
         yield Check("Answers unlike vLLM's", "; ".join(unlike) or "None", "None", _holds(not unlike))
     pairs = [(race.title, race.ours.answers, race.theirs) for race in speculation(record) if race.ours and race.theirs]
     if pairs:
-        changed = [title for title, ours, theirs in pairs if not _unchanged(ours, theirs, record.setup.dtype)]
+        # Torch's 16-bit products round a row by its batch. The native ones, which count their time, do not.
+        native = any(run.effort.kernel_s.get("products") for name in RECIPES for run in record.runs(name, "off"))
+        strict = native or record.setup.dtype == "float32"
+        changed = [title for title, ours, theirs in pairs if not _unchanged(ours, theirs, strict)]
         yield Check("Answers changed by speculation", "; ".join(changed) or "None", "None", _holds(not changed))
 
 
-def _unchanged(ours: Answers, theirs: Answers, dtype: str) -> bool:
+def _unchanged(ours: Answers, theirs: Answers, strict: bool) -> bool:
     exact = identical_texts(ours, theirs) >= (1 - NEAR_TIES) * len(ours.texts or ())
-    return alike(ours, theirs) and (exact or dtype != "float32")
+    return alike(ours, theirs) and (exact or not strict)
 
 
 def _worker(record: Record) -> Iterator[Check]:
