@@ -74,9 +74,9 @@ def test_any_lost_measurement_fails_the_run_and_can_still_be_shown(record):
 
 
 @pytest.mark.parametrize("session", plan.SESSIONS)
-def test_only_vllms_speculation_and_extras_may_be_missing(record, session):
+def test_only_vllms_extras_may_be_missing(record, session):
     del record.vllm[session]
-    assert verdicts.all_met(record) == (session not in ("compiled", "eager", "large-eager"))
+    assert verdicts.all_met(record) == (session in ("suffix", "default-block"))
 
 
 def test_vllms_faster_mode_is_the_judge_and_one_mode_alone_is_none(record):
