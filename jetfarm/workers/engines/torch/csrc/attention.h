@@ -8,8 +8,9 @@ INLINE void TYPED(score_panel)(const int rows, const int width, View *view, cons
     const word *keys[WIDTH], *ahead[WIDTH];
     UNROLLED for (int j = 0; j < width; j++) {
         uint64_t token = (first + j) * LANES, later = least(first + width + j, vectors - 1) * LANES;
-        keys[j] = j * LANES % PAGE_TOKENS ? keys[j - 1] + LANES
-                                          : view->cache + pages[token / PAGE_TOKENS] * view->page_words + token % PAGE_TOKENS;
+        keys[j] = j * LANES % PAGE_TOKENS
+                      ? keys[j - 1] + LANES
+                      : view->cache + pages[token / PAGE_TOKENS] * view->page_words + token % PAGE_TOKENS;
         if (j * LANES % PAGE_TOKENS == 0)
             ahead[j] = next_to_fetch(view, view->cache + pages[later / PAGE_TOKENS] * view->page_words);
     }
@@ -82,7 +83,8 @@ INLINE void TYPED(mix_values)(const int rows, View *view, const Segment *segment
         view->fetched = fetched; /* each pass over the head's columns fetches its own part of the same halves */
         for (int64_t page = 0; page < segment->pages; page++) {
             const word *values = cache + pages[page] * view->page_words;
-            const word *ahead = next_to_fetch(view, cache + pages[least(page + 2, segment->pages - 1)] * view->page_words);
+            const word *ahead =
+                next_to_fetch(view, cache + pages[least(page + 2, segment->pages - 1)] * view->page_words);
             _Pragma("GCC unroll 1") for (int64_t k = 0; k < words; k += TURNS) {
                 UNROLLED for (int turn = 0; turn < TURNS; turn++, values += padded, ahead += padded) {
                     vec columns[WIDTH];

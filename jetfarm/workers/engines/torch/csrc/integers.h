@@ -132,10 +132,12 @@ INLINE void multiply_int4(const int rows, Tile *tile) {
             UNROLLED for (int high = 0; high < 2; high++) {
                 uvec weights[WIDTH];
                 if (high && rows > 3) __asm__("" : "+r"(weight)); /* as for narrow weights */
-                UNROLLED for (int j = 0; j < WIDTH; j++) weights[j] = low_nibbles((uvec)load(weight + j * LANES) >> 4 * high);
+                UNROLLED for (int j = 0; j < WIDTH; j++)
+                    weights[j] = low_nibbles((uvec)load(weight + j * LANES) >> 4 * high);
                 UNROLLED for (int i = 0; i < rows; i++) {
                     uvec repeated = input[i * stride + high] + (uvec){0};
-                    UNROLLED for (int j = 0; j < WIDTH; j++) totals[i][j] = dot_nibbles(totals[i][j], weights[j], repeated);
+                    UNROLLED for (int j = 0; j < WIDTH; j++)
+                        totals[i][j] = dot_nibbles(totals[i][j], weights[j], repeated);
                 }
             }
         }

@@ -84,7 +84,8 @@ static void TYPED(linear)(const Op *op, const Step *step, int64_t task, int64_t 
         tile.ahead_step = least(64, ceil_div(depth * PANEL * 4, height * turns));
         if (height == 1 && PANEL * 4 <= 64) coming = (const char *)tile.weight + 4096; /* one stream is the faster */
         for (int64_t number = within % height; number < height && task < stop; number++, task++) {
-            int64_t rank = first_tile + number, row = rank * fewest + least(rank, fuller), rows = fewest + (rank < fuller);
+            int64_t rank = first_tile + number, row = rank * fewest + least(rank, fuller);
+            int64_t rows = fewest + (rank < fuller);
             for (int i = 0; i < rows; i++)
                 fetch((char *)op->output + ((row + i) * op->outputs + panel * columns) * size, columns * size);
             tile.input = (const word *)op->input + row * tile.words;

@@ -111,7 +111,7 @@ static void work(void *shared) {
             /* An atomic add waits for every earlier store, so tasks are taken several at a time until near the end. */
             for (int64_t left; (left = size - atomic_load_explicit(&counters[share].value, memory_order_relaxed)) > 0;) {
                 int64_t count = left > 128 ? 32 : (left + 3) / 4;
-                if (op->kind == ATTEND && count > 2) count = 2; /* its tasks are long, and an alarm must not wait */
+                if (op->kind == ATTEND && count > 2) count = 2; /* long tasks, and an alarm must not wait */
                 int64_t task = atomic_fetch_add_explicit(&counters[share].value, count, memory_order_relaxed);
                 if (task >= size) break;
                 if (count > size - task) count = size - task;
