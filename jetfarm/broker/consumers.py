@@ -6,6 +6,8 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Iterable
 
+import msgspec
+
 from jetfarm.broker import jetstream
 from jetfarm.broker.connection import Connection
 from jetfarm.broker.jetstream import ConsumerInfo, Stored
@@ -178,6 +180,9 @@ class Reader:
             except jetstream.ApiError as error:
                 # A cluster refuses in several ways while it has no peer to place the consumer on.
                 await retries.pause(BrokerUnavailable(str(error)))
+            except BrokerUnavailable as error:
+                # It may have been placed on a node that has just died, where the same name would be sent again.
+                await retries.pause(error)
         puller = Puller(self._connection, self._stream, name)
         await self._listening.enter_async_context(puller.listening())
         self._consumer_seq = 0
@@ -196,10 +201,9 @@ class Reader:
             "mem_storage": True,
             "num_replicas": 1,
         }
-        verb = f"CONSUMER.CREATE.{self._stream}.{name}.{self._subject}"
-        return await jetstream.api(
-            self._connection, verb, ConsumerInfo, {"stream_name": self._stream, "config": config}
-        )
+        subject = f"$JS.API.CONSUMER.CREATE.{self._stream}.{name}.{self._subject}"
+        request = msgspec.json.encode({"stream_name": self._stream, "config": config})
+        return await jetstream.call_once(self._connection, subject, request, ConsumerInfo)
 
     async def close(self) -> None:
         puller, self._puller = self._puller, None

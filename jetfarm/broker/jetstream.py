@@ -116,13 +116,19 @@ async def call(
     retries = None
     while True:
         try:
-            reply = msgspec.json.decode((await connection.request(subject, data, headers)).data, type=reply_type)
-            if reply.error is None:
-                return reply
-            raise _error(reply.error)
+            return await call_once(connection, subject, data, reply_type, headers)
         except BrokerUnavailable as error:
             retries = retries or connection.retries()
             await retries.pause(error)
+
+
+async def call_once(
+    connection: Connection, subject: str, data: bytes, reply_type: type[R], headers: dict[str, str] | None = None
+) -> R:
+    reply = msgspec.json.decode((await connection.request(subject, data, headers)).data, type=reply_type)
+    if reply.error is None:
+        return reply
+    raise _error(reply.error)
 
 
 def _error(problem: _Problem) -> JetfarmError:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from jetfarm.db.bills import Grouping
 
 OUTAGE_S = 3.0
-AUDIT_OUTAGE_S = 15.0
+AUDIT_OUTAGE_S = 30.0
 LEDGER_WAIT_S = 3.0
 
 

@@ -1,11 +1,15 @@
 """A three-node cluster, and proof that the checker of `make chaos` can fail."""
 
+import asyncio
 import copy
 import os
 
 import pytest
 
 from benchmarks.chaos.check import violations
+from jetfarm.broker import consumers
+from jetfarm.broker.connection import connected
+from jetfarm.config import Config
 from tests.cluster import Cluster
 from tests.deployment import Deployment
 from tests.faults.watching import Streams, check_billed_once
@@ -30,6 +34,21 @@ async def test_streams_are_replicated_and_outlast_the_node_that_leads_them(tmp_p
         results = await streams.check() + [await job.result() for job in jobs]
         check_billed_once(await farm.bills(), results)
         await farm.command("audit")
+
+
+async def test_readers_start_while_the_cluster_still_places_them_on_a_dead_node(tmp_path):
+    async def read(connection):
+        names = connection.names
+        async with consumers.reading(connection, names.results_stream, names.under("results.*.*.*")) as reader:
+            return await reader.read()
+
+    async with Cluster(tmp_path) as cluster, Deployment(tmp_path, cluster.url, f"sqlite:///{tmp_path}/db") as farm:
+        await farm.start(streams={"replicas": 3})
+        await cluster.until_whole()
+        async with connected(cluster.url, Config(), patience_s=45) as connection:
+            leader = cluster.streams(cluster.nodes[0])["jetfarm_RESULTS"]["cluster"]["leader"]
+            cluster.nodes[(int(leader[1:]) + 1) % 3].kill()
+            assert await asyncio.gather(*(read(connection) for _ in range(12))) == [[]] * 12
 
 
 SOUND = {
