@@ -13,7 +13,6 @@ from torch.nn import functional
 
 from jetfarm.workers.engines.torch.native import BLOCK, GROUP
 
-INT4_BLOCK_WORDS = BLOCK // 8 + 1
 _SIGN_BITS = 0x9E3779B97F4A7C15  # any irregular pattern: without one, a constant block would land on one input
 
 
