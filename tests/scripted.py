@@ -1,6 +1,7 @@
 """An engine that does no arithmetic, for fault and load tests. `python -m tests.scripted --model M` serves it.
 
 Its tokens are random, so a stream matches its result only if a second worker really continues from the log.
+A choice scores minus its length, and has a token for each word. A vector is `vector_of` its text.
 A job's `metadata` scripts it:
 
     step_s   seconds for each token (default 0: the whole answer at once)
@@ -14,9 +15,10 @@ import os
 import random
 import signal
 import sys
+import zlib
 from pathlib import Path
 
-from jetfarm.protocol.bodies import KINDS, ChatBody, EmbedBody, ScoreBody
+from jetfarm.protocol.bodies import KINDS, EmbedBody, ScoreBody, prompt_of
 from jetfarm.protocol.features import FEATURES
 from jetfarm.protocol.results import Chunk, Error
 from jetfarm.workers.engines.interface import Capacity, EngineFailed, Output
@@ -29,7 +31,14 @@ def text_of(token_ids, width=0):
 def prompt_tokens(body):
     if isinstance(body, EmbedBody):
         return len(body.inputs)
-    return 1 + len(body.messages[-1].text if isinstance(body, ChatBody) else body.prompt) // 4
+    given = prompt_of(body)
+    return 1 + len(given[-1].text if isinstance(given, tuple) else given) // 4
+
+
+def vector_of(given, dimensions=4):
+    """Its length, and then numbers that follow from all of it. Each is exact in float32."""
+    mark = zlib.crc32(str(given).encode())
+    return [float(len(given)), *((mark >> 8 * (at % 4) & 255) / 256 for at in range(dimensions - 1))]
 
 
 class ScriptedEngine:
@@ -82,10 +91,11 @@ class ScriptedEngine:
             self._end(request_id, error=Error("context_length_exceeded", "The prompt is too long."))
             return
         if isinstance(body, EmbedBody):
-            self._end(request_id, embeddings=[[float(len(each))] * (body.dimensions or 4) for each in body.inputs])
+            self._end(request_id, embeddings=[vector_of(each, body.dimensions or 4) for each in body.inputs])
             return
         if isinstance(body, ScoreBody):
-            self._end(request_id, scores=[-float(len(choice)) for choice in body.choices])
+            scores = [-float(len(choice)) for choice in body.choices]
+            self._end(request_id, scores=scores, score_tokens=[len(choice.split()) or 1 for choice in body.choices])
             return
         limit = body.token_limit or 8
         for index in range(body.n):

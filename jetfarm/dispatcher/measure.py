@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from dataclasses import dataclass
 
-from jetfarm.protocol.bodies import Body, ChatBody, EmbedBody, ScoreBody
+from jetfarm.protocol.bodies import Body, EmbedBody, ScoreBody, prompt_of
 
 CHARS_PER_TOKEN = 4
 MESSAGE_TOKENS = 4  # a chat template's marks around each message
@@ -42,10 +42,10 @@ def measure(tenant: str, body: Body) -> Size:
         lengths = [len(each) // (CHARS_PER_TOKEN if isinstance(each, str) else 1) + 1 for each in body.inputs]
         return Size((), sum(lengths), 0, 1, max(lengths) * 3 // 4)
     prompt: str | tuple[int, ...]
-    if isinstance(body, ChatBody):
-        prompt = "".join("\0" * (MESSAGE_TOKENS * CHARS_PER_TOKEN) + message.text for message in body.messages)
+    if isinstance(given := prompt_of(body), tuple):
+        prompt = "".join("\0" * (MESSAGE_TOKENS * CHARS_PER_TOKEN) + message.text for message in given)
     else:
-        prompt = body.prompt if isinstance(body.prompt, str) else tuple(body.prompt)
+        prompt = given if isinstance(given, str) else tuple(given)
     per_token = CHARS_PER_TOKEN if isinstance(prompt, str) else 1
     tokens = len(prompt) // per_token
     chain, start, blocks = hash(tenant), 0, []

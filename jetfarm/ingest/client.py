@@ -130,14 +130,14 @@ class Farm:
         local_only: bool = False,
         **parameters: object,
     ) -> Job:
-        """Publish a chat (`messages`), a completion (`prompt`), a score (and `choices`) or an embed job (`input`).
+        """Publish a chat (`messages`), a completion (`prompt`), a score (with `choices`) or an embed job (`input`).
 
         Returns once the job is accepted, and so certain to get a result. Submitting the same `run` and `id` again
         is safe: it gives the same result and no second bill. Raises InvalidJob for a job that could never run.
         """
         if (messages is not None) + (prompt is not None) + (input is not None) != 1:
             raise InvalidJob("A job needs either `messages` or `prompt`, or `input` to embed.")
-        kind = "chat" if messages is not None else "completion" if choices is None else "score"
+        kind = "score" if choices is not None else "completion" if messages is None else "chat"
         kind = kind if input is None else "embed"
         fields = {"messages": messages, "prompt": prompt, "choices": choices, "input": input, **parameters}
         # Arrays and their scalars, as a data frame yields them.

@@ -38,6 +38,9 @@ class Message(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
         return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
 
 
+Messages = Annotated[list[Message], Meta(min_length=1, max_length=limits.MESSAGES)]
+
+
 class _Body(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     truncate: bool = False  # cut tokens from the middle of a prompt that is too long, rather than fail
     user: Note | None = None
@@ -83,7 +86,7 @@ class Generation(_Body, frozen=True, kw_only=True):
 
 
 class ChatBody(Generation, frozen=True, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1, max_length=limits.MESSAGES)]
+    messages: Messages
     max_completion_tokens: Positive | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
@@ -118,10 +121,15 @@ class CompletionBody(Generation, frozen=True, kw_only=True):
 
 
 class ScoreBody(_Body, frozen=True, kw_only=True):
-    """The summed logprob of each choice, where it follows the prompt as raw text."""
+    """The summed logprob of each choice: as raw text after `prompt`, or as the start of the answer to `messages`."""
 
-    prompt: str
+    prompt: str | None = None
+    messages: Messages | None = None
     choices: Annotated[list[str], Meta(min_length=1, max_length=limits.SCORE_CHOICES)]
+
+    def __post_init__(self) -> None:
+        if (self.prompt is None) == (self.messages is None):
+            raise ValueError("it needs either `prompt` or `messages`, and not both")
 
 
 class EmbedBody(_Body, frozen=True, kw_only=True):
@@ -151,6 +159,13 @@ KINDS: Mapping[str, type[Body]] = {
     "score": ScoreBody,
     "embed": EmbedBody,
 }
+
+
+def prompt_of(body: ChatBody | CompletionBody | ScoreBody) -> str | list[int] | tuple[Message, ...]:
+    """What the model reads first: a text, token ids, or messages for its chat template."""
+    if not isinstance(body, CompletionBody) and body.messages:
+        return tuple(body.messages)
+    return "" if isinstance(body, ChatBody) else body.prompt or ""
 
 
 def parse_body(kind: str, fields: object) -> Body:

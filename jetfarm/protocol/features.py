@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jetfarm.protocol.bodies import Body, ChatBody, CompletionBody, EmbedBody, Generation
+from jetfarm.protocol.bodies import Body, ChatBody, CompletionBody, EmbedBody, Generation, ScoreBody
 
 # Each is named after the parameter that asks for it by leaving its default.
 _PARAMETERS = {
@@ -16,7 +16,7 @@ _PARAMETERS = {
 }
 FEATURES = frozenset(
     {*_PARAMETERS, "top_k", "logit_bias", "logprobs", "high_temperature", "token_ids", "truncate", "dimensions"}
-    | {"message_names", "late_system"}
+    | {"message_names", "late_system", "chat_scores"}
 )
 FORWARDABLE = FEATURES - {"truncate"}  # which cuts tokens from the middle of a prompt, as no provider does
 
@@ -35,7 +35,9 @@ def _features(body: Body) -> Iterator[str]:
             yield "token_ids"
     if isinstance(body, CompletionBody) and not isinstance(body.prompt, str):
         yield "token_ids"
-    if isinstance(body, ChatBody):
+    if isinstance(body, ScoreBody) and body.messages:
+        yield "chat_scores"
+    if isinstance(body, ChatBody | ScoreBody) and body.messages:
         if any(message.name for message in body.messages):
             yield "message_names"
         instructs = [message.role in ("system", "developer") for message in body.messages]

@@ -77,6 +77,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     status: Status
     choices: list[Choice] = []
     scores: list[float] | None = None  # of a score job: the summed logprob of each choice
+    score_tokens: list[int] | None = None  # and how many tokens each sum has
     embeddings: list[list[float]] | None = None  # of an embed job: a vector for each input
     error: Error | None = None
     usage: Usage = Usage()
@@ -108,9 +109,8 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
 
     def failed_with(self, error: Error) -> "Result":
         """The same job's result as an error, with no answer and no charge."""
-        return msgspec.structs.replace(
-            self, status="error", error=error, choices=[], scores=None, embeddings=None, usage=Usage(), cost_nanos=0
-        )
+        blank = msgspec.structs.replace(self, choices=[], scores=None, score_tokens=None, embeddings=None)
+        return msgspec.structs.replace(blank, status="error", error=error, usage=Usage(), cost_nanos=0)
 
     def to_json(self) -> str:
         """One line of JSON, as `jetfarm results` prints it. Money is in decimal strings."""

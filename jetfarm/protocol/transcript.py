@@ -14,6 +14,7 @@ class Ending(msgspec.Struct, frozen=True, omit_defaults=True):
     status: Status
     error: Error | None = None
     scores: list[float] | None = None
+    score_tokens: list[int] | None = None
     embeddings: list[list[float]] | None = None
     worker: str = ""
 
@@ -108,6 +109,7 @@ class Transcript:
             status=ending.status,
             choices=choices,
             scores=ending.scores,
+            score_tokens=ending.score_tokens,
             embeddings=ending.embeddings,
             error=ending.error,
             usage=usage,

@@ -119,4 +119,5 @@ class HeldJob:
         if output.aborted:
             verdict = self.verdict or CANCELLED
             return Ending(verdict.status, verdict.error, worker=self._worker)
-        return Ending("ok", scores=output.scores, embeddings=output.embeddings, worker=self._worker)
+        scores, counts = output.scores, output.score_tokens
+        return Ending("ok", scores=scores, score_tokens=counts, embeddings=output.embeddings, worker=self._worker)

@@ -10,6 +10,7 @@ from jetfarm.protocol.fleet import Origin
 from jetfarm.workers.engines.interface import Misconfigured
 from tests.dispatcher.planning import PROVIDER, lease
 from tests.rig import MODEL, PRICES, slow
+from tests.scripted import vector_of
 from tests.servers import until
 
 ENDLESS = {"prompt": "x", "max_tokens": 10_000, "metadata": slow(0.02)}
@@ -87,6 +88,19 @@ async def test_a_job_waits_for_a_feature_and_only_its_tenant_is_told_why(rig):
     assert (await picky.result()).worker == able.worker.name
 
 
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_chat_is_scored_only_by_a_worker_that_can_apply_the_template(rig, stream):
+    farm = await rig.start(workers=0)
+    await rig.add_worker(features=frozenset())
+    chat = [{"role": "user", "content": "Well?"}]
+    job = await farm.submit(model=MODEL, messages=chat, choices=["Yes", "Not at all"], stream=stream)
+    assert "`chat_scores`" in await until(lambda: farm.why_waiting(MODEL))
+    able = await rig.add_worker()
+    result = await job.result()
+    assert (result.kind, result.worker) == ("score", able.worker.name)
+    assert (result.scores, result.score_tokens) == ([-3, -10], [1, 3])
+
+
 async def test_a_paused_worker_hands_its_jobs_to_the_fallback_and_later_serves_again(rig):
     farm = await rig.start(aliases={MODEL: {"fallback": ["spare"]}}, streams={"ack_wait_s": 600})
     [primary] = rig.engines
@@ -138,7 +152,7 @@ async def test_a_stream_is_not_continued_by_another_model(rig):
 async def test_embeddings_come_back_in_order_also_by_reference(rig, dimensions):
     farm = await rig.start()
     result = await (await farm.submit(model=MODEL, input=["a", "bbb"], dimensions=dimensions)).result()
-    assert (result.kind, result.embeddings) == ("embed", [[1.0] * dimensions, [3.0] * dimensions])
+    assert (result.kind, result.embeddings) == ("embed", [vector_of("a", dimensions), vector_of("bbb", dimensions)])
 
 
 async def test_the_status_of_thousands_of_workers_comes_whole(rig):

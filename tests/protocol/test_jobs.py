@@ -89,6 +89,12 @@ def test_deep_or_boastful_input_is_refused(data):
         decode(data)
 
 
+@pytest.mark.parametrize("given", [{}, {"prompt": "", "messages": BODIES["chat"]["messages"]}], ids=["neither", "both"])
+def test_a_score_has_either_a_prompt_or_messages(given):
+    with pytest.raises(InvalidJob, match="either `prompt` or `messages`"):
+        jobs.checked_body("m", "score", {"choices": ["a"], **given})
+
+
 def test_the_digest_ignores_spelling_but_not_meaning():
     def digest(**body):
         return jobs.digest("m", "completion", jobs.checked_body("m", "completion", body)[1])

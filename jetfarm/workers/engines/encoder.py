@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 from tokenizers import Tokenizer
 
+from jetfarm.workers.engines.answer_start import beyond
+
 PIECE_CHARS = 64 * 1024  # a tokenizer needs some hundred bytes of memory for each character that it is given
 _REMEMBERED_CHARS = 2 * 1024 * 1024
 _SHORTEST_REMEMBERED = 64
@@ -57,6 +59,12 @@ class Encoder:
                 yield tokens[len(own) :]
             else:
                 yield self._encode_each([longer + ending])[0][longer_count:]
+
+    def answers(self, context: str, endings: list[str]) -> Iterator[list[int]]:
+        """For each ending, its tokens after a context that stays as it is; none if it would merge with the context."""
+        tail = context[-_SHORTEST_TAIL_CHARS:]
+        [own] = self._encode_each([tail])
+        return (beyond(own, self._encode_each([tail + ending])[0]) for ending in endings)
 
     def _tail(self, context: str, context_tokens: list[int]) -> tuple[str, list[int], int]:
         """The context's end, its tokens, and how many of them an ending must leave alone; 0 if no end will do."""

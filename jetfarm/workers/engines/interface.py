@@ -56,6 +56,7 @@ class Output:
     aborted: bool = False  # ended by `abort`, with whatever it had generated
     returned: bool = False  # ended unfinished because the engine is paused, for another worker to run
     scores: list[float] | None = None
+    score_tokens: list[int] | None = None
     embeddings: list[list[float]] | None = None
     error: Error | None = None
     # Totals so far. The prompt counts once whatever `n` is, and is 0 for a request aborted before it ran.

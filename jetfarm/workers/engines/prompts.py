@@ -2,12 +2,15 @@
 
 import contextlib
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from jetfarm.errors import InvalidJob
 from jetfarm.protocol import limits
-from jetfarm.protocol.bodies import Body, ChatBody, CompletionBody, EmbedBody, Message, ScoreBody
+from jetfarm.protocol.bodies import Body, ChatBody, CompletionBody, EmbedBody, Message, ScoreBody, prompt_of
+from jetfarm.workers.engines import answer_start
 from jetfarm.workers.engines.encoder import TAIL_CHARS, Encoder
 
 _ANSWER_ROOM = 1024  # left by `truncate` for a chat that sets no `max_tokens`
@@ -34,13 +37,11 @@ class ScorePrompt:
 
 def size_of(body: Body) -> int:
     """About how many characters there are to tokenise."""
-    if isinstance(body, ChatBody):
-        return sum(len(message.text) + 32 for message in body.messages)
-    if isinstance(body, ScoreBody):
-        return len(body.prompt) + sum(len(choice) + TAIL_CHARS for choice in body.choices)
     if isinstance(body, EmbedBody):
         return sum(map(len, body.inputs))
-    return len(body.prompt)
+    given = prompt_of(body)
+    size = sum(len(message.text) + 32 for message in given) if isinstance(given, tuple) else len(given)
+    return size + (sum(len(choice) + TAIL_CHARS for choice in body.choices) if isinstance(body, ScoreBody) else 0)
 
 
 class PromptBuilder:
@@ -54,7 +55,7 @@ class PromptBuilder:
     def warm_up(self) -> None:
         """Compile the chat template now, and not in the first job's time."""
         with contextlib.suppress(InvalidJob):
-            self._render(ChatBody(messages=[Message("user", "Hello")]))
+            self.render(answer_start.PROBE[:1])
 
     def generation(self, tenant: str, body: ChatBody | CompletionBody) -> Prompt:
         self.check_tokens([int(token) for token in body.logit_bias or ()], "`logit_bias`")
@@ -62,7 +63,7 @@ class PromptBuilder:
         answer = body.token_limit or max(1, body.min_tokens)
         wanted = f"`max_tokens` is {answer:,}" if body.token_limit else f"the answer needs at least {answer:,}"
         if isinstance(body, ChatBody):
-            tokens, whole = self._encode(tenant, self._render(body))
+            tokens, whole = self._encode(tenant, self.render(body.messages))
         elif isinstance(body.prompt, str):
             tokens, whole = self._encode(tenant, body.prompt)
             tokens = self._encoder.opening + tokens
@@ -78,13 +79,19 @@ class PromptBuilder:
         return Prompt(tokens, body.token_limit or context - len(tokens))
 
     def scoring(self, tenant: str, body: ScoreBody) -> ScorePrompt:
-        """Split as lm-evaluation-harness does: trailing whitespace joins the choice, which is tokenised in place."""
+        """A prompt is split as lm-evaluation-harness does: trailing whitespace joins the choice, which is tokenised
+        in place. Messages are split as `answer_start` says.
+        """
         if "" in body.choices:
             raise InvalidJob(f"Choice {body.choices.index('')} is empty, so it has no tokens to score.")
-        text = body.prompt.rstrip()
-        endings = [body.prompt[len(text) :] + choice for choice in body.choices]
+        if body.prompt is None:
+            text, opening = self.render(body.messages or ()), []  # a template writes its own BOS
+            endings = [answer_start.spelled(choice, self._answer_gap) for choice in body.choices]
+        else:
+            text, opening = body.prompt.rstrip(), self._encoder.opening
+            endings = [body.prompt[len(text) :] + choice for choice in body.choices]
         own, whole = self._encode(tenant, text)
-        context = self._encoder.opening + own or self._stand_in()
+        context = opening + own or self._stand_in()
         limit = self._bounds.context_tokens
         if len(context) >= limit and not body.truncate:
             raise self._too_long(len(context), whole, "a choice needs at least 1")
@@ -96,7 +103,9 @@ class PromptBuilder:
             text = text[-4096:]
             own = self._encoder.encode(tenant, text)
         choices = []
-        for index, tokens in enumerate(self._encoder.continuations(text, own, endings)):
+        encoder = self._encoder
+        in_place = encoder.answers(text, endings) if body.messages else encoder.continuations(text, own, endings)
+        for index, tokens in enumerate(in_place):
             # `foot` + `ball` may be one token, which leaves none beyond the context.
             choice = tokens or self._encoder.encode(tenant, endings[index])
             if not choice:
@@ -144,18 +153,23 @@ class PromptBuilder:
             return ends[0] + ends[1], False
         return self._encoder.encode(tenant, text), True
 
-    def _render(self, body: ChatBody) -> str:
+    @cached_property
+    def _answer_gap(self) -> str:
+        with contextlib.suppress(InvalidJob):
+            asked = self.render(answer_start.PROBE[:1])
+            return answer_start.gap_of(asked, self.render(answer_start.PROBE, to_answer=False))
+        return ""
+
+    def render(self, chat: Sequence[Message], to_answer: bool = True) -> str:
         template = self._tokenizer.chat_template
         if not template:
-            raise InvalidJob(
-                "The model has no chat template. Send a completion job, or use an instruction-tuned model."
-            )
+            raise InvalidJob("The model has no chat template. Send a plain prompt, or use an instruction-tuned model.")
         messages = []
-        for message in body.messages:
+        for message in chat:
             role = "system" if message.role == "developer" and "developer" not in str(template) else message.role
             messages.append({"role": role, "content": message.text} | ({"name": message.name} if message.name else {}))
         try:
-            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=to_answer))
         except Exception as error:  # a template is the model author's program, and may raise anything
             raise InvalidJob(f"The model's chat template refused the messages: {error}"[: limits.ERROR_CHARS]) from None
 

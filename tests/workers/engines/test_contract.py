@@ -195,9 +195,19 @@ async def test_scores_are_those_of_transformers_also_from_the_cache(engine, refe
         reply = await ask(engine, tenant=tenant, prompt=prompt, choices=choices)
         assert reply.last.scores == scores(reference, prompt, choices)
         own = sum(len(reference.tokenizer.encode(prompt + choice)) - context for choice in choices)
-        assert reply.last.prompt_tokens == context + own
+        assert (reply.last.prompt_tokens, sum(reply.last.score_tokens)) == (context + own, own)
     if tells_tokens(engine):
         assert 0 < reply.last.cached_tokens <= context
+
+
+async def test_a_chats_choices_are_scored_as_the_start_of_its_answer(engine, reference):
+    choices = ["The answer is yes", " no", "\n\nfootball"]
+    scored = await ask(engine, messages=HELLO, choices=choices)
+    context = reference.tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
+    answers = [reference.tokenizer.encode(choice) for choice in choices]
+    assert scored.last.scores == [pytest.approx(sum(reference.logprobs(context, each)), abs=1e-3) for each in answers]
+    assert scored.last.score_tokens == [len(each) for each in answers]
+    assert scored.last.prompt_tokens == len(context) + sum(map(len, answers))
 
 
 async def test_trailing_space_and_merges_are_split_as_on_every_engine(engine, reference):

@@ -54,6 +54,7 @@ class ScoreJob(Job):
                 self._logprobs[index][:common] = previous[:common]
                 previous = self._logprobs[index]
             output.scores = [math.fsum(logprobs) for logprobs in self._logprobs]
+            output.score_tokens = [len(choice) for choice in self.choices]
 
 
 class Branch(Sequence):

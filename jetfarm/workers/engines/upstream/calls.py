@@ -26,6 +26,7 @@ class Call:
     def __init__(self, profile: Profile, habits: Habits, tenant: str, body: Body) -> None:
         self.answer: Answer | None = None
         self.scores: list[float] | None = None
+        self.score_tokens: list[int] | None = None
         self.embeddings: list[list[float]] | None = None
         self._profile = profile
         self._habits = habits
@@ -41,7 +42,8 @@ class Call:
         """`on_news` is for a job that is streamed. Raises Fault."""
         body = self._body
         if isinstance(body, ScoreBody):
-            self.scores, self._prompt_tokens = await scoring.score(endpoint, self._profile, self._tenant, body)
+            scored = await scoring.score(endpoint, self._profile, self._tenant, body)
+            self.scores, self.score_tokens, self._prompt_tokens = scored
         elif isinstance(body, EmbedBody):
             await self._embed(endpoint, body)
         else:

@@ -33,7 +33,7 @@ GENERIC = Dialect("generic")
 OPENAI = Dialect(
     "openai",
     hosts=("api.openai.com",),
-    features=FORWARDABLE - _FILTERS - {"min_tokens"},
+    features=FORWARDABLE - _FILTERS - {"min_tokens", "chat_scores"},
     defaults={},  # reasoning models refuse some parameters even at their defaults
     chat_limit="max_completion_tokens",
     developer_role=True,
@@ -108,3 +108,4 @@ class Profile:
     context_tokens: int | None
     reports_cached: bool
     opening: tuple[int, ...] = ()  # what its tokenizer puts before any text; only scoring needs it
+    answer_gap: str = ""  # what its chat template puts between the generation prompt and an answer; likewise

@@ -161,6 +161,7 @@ class Jobs:
             job.request.id,
             call.answer.take_chunks() if call.answer else [],
             scores=call.scores,
+            score_tokens=call.score_tokens,
             embeddings=call.embeddings,
             prompt_tokens=usage.prompt_tokens,
             cached_tokens=usage.cached_tokens,

@@ -4,7 +4,7 @@ import hashlib
 import math
 
 from jetfarm.protocol import limits
-from jetfarm.protocol.bodies import Body, ChatBody, CompletionBody, EmbedBody, Generation, Message, ScoreBody
+from jetfarm.protocol.bodies import Body, ChatBody, CompletionBody, EmbedBody, Generation, Message, ScoreBody, prompt_of
 from jetfarm.workers.engines.upstream.dialects import OPENAI, VLLM, Dialect, Profile
 
 PATHS = {"chat": "chat/completions", "completion": "completions", "score": "completions", "embed": "embeddings"}
@@ -41,7 +41,7 @@ def generation(profile: Profile, tenant: str, body: ChatBody | CompletionBody) -
     if stops := sent_stops(dialect, body):
         payload["stop"] = stops
     if isinstance(body, ChatBody):
-        payload["messages"] = [_message(dialect, message) for message in body.messages]
+        payload["messages"] = [message_fields(dialect, message) for message in body.messages]
         if body.token_limit:
             payload[dialect.chat_limit] = body.token_limit
         if body.logprobs:
@@ -82,7 +82,7 @@ def sent_stops(dialect: Dialect, body: Generation) -> list[str]:
     return [stop for stop in body.stop_strings if dialect.blank_stops or stop.strip()][: dialect.most_stops]
 
 
-def _message(dialect: Dialect, message: Message) -> dict[str, str]:
+def message_fields(dialect: Dialect, message: Message) -> dict[str, str]:
     role = "system" if message.role == "developer" and not dialect.developer_role else message.role
     return {"role": role, "content": message.text} | ({"name": message.name} if message.name else {})
 
@@ -92,13 +92,15 @@ def guess_tokens(text: str | list[int]) -> int:
 
 
 def guess_prompt_tokens(body: Body) -> int:
-    if isinstance(body, ChatBody):
-        return sum(guess_tokens(message.text) + MESSAGE_TOKENS for message in body.messages)
     if isinstance(body, EmbedBody):
         return sum(map(guess_tokens, body.inputs))
+    if isinstance(given := prompt_of(body), tuple):
+        tokens = sum(guess_tokens(message.text) + MESSAGE_TOKENS for message in given)
+    else:
+        tokens = max(1, guess_tokens(given))
     if isinstance(body, ScoreBody):  # the server reads the prompt once for each choice
-        return len(body.choices) * guess_tokens(body.prompt) + sum(map(guess_tokens, body.choices))
-    return max(1, guess_tokens(body.prompt))
+        return len(body.choices) * tokens + sum(map(guess_tokens, body.choices))
+    return tokens
 
 
 def guess_answer_tokens(body: Body) -> int:

@@ -103,6 +103,13 @@ async def _vllm_kinds(endpoint: Endpoint, settings: ProviderSettings, profile: P
             if fault.blame not in (Blame.SETTINGS, Blame.JOB):
                 raise
             kinds.remove("score")  # a proxy in front of it passes only /v1
+    if "score" in kinds and "chat_scores" in profile.features:
+        try:
+            profile = replace(profile, answer_gap=await scoring.find_answer_gap(endpoint, profile))
+        except Fault as fault:
+            if fault.blame not in (Blame.SETTINGS, Blame.JOB):
+                raise
+            profile = replace(profile, features=profile.features - {"chat_scores"})  # such as for want of a template
     if lacking := [kind for kind in settings.kinds or () if kind not in kinds]:
         raise Misconfigured(
             f"The provider's `kinds` has {lacking[0]!r}, which the server has no route for. Take it out."

@@ -78,6 +78,10 @@ class Vectors(Reply):
     usage: Usage | None = None
 
 
+class Text(Reply, kw_only=True):
+    prompt: str
+
+
 class Tokens(Reply, kw_only=True):
     tokens: list[Count]
 

@@ -208,6 +208,7 @@ class ScoreJob(Job):
     def _add_answer(self, output: Output) -> None:
         if self.done:
             output.scores = self._scores
+            output.score_tokens = [len(choice) for choice in self._prompt.choices]
 
 
 class EmbedJob(Job):
