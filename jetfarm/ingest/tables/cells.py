@@ -18,7 +18,27 @@ class Blank(str):
 BLANK = Blank()
 
 _decode = msgspec.json.Decoder().decode
-_encode = msgspec.json.Encoder(decimal_format="number").encode
+
+
+def _plain(held: object) -> object:
+    """What stands in JSON for a value that msgspec does not know, such as NumPy's and pandas'."""
+    if isinstance(held, Blank):
+        return None
+    for method in ("isoformat", "tolist"):
+        if hasattr(held, method):
+            return getattr(held, method)()
+    return str.__str__(held) if isinstance(held, str) else str(held)
+
+
+_encode = msgspec.json.Encoder(decimal_format="number", enc_hook=_plain).encode
+
+
+def as_json(cell: object) -> bytes:
+    """Raises as `value` does."""
+    try:
+        return _encode(cell)
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        raise BadInput("broken Unicode, or a value that JSON cannot express") from None
 
 
 def value(cell: object) -> object:
@@ -38,5 +58,5 @@ def text(cell: object) -> str | None:
         return held
     if isinstance(cell, msgspec.Raw):
         return bytes(cell).decode()
-    spelled = _encode(held)
+    spelled = as_json(held)
     return str(_decode(spelled)) if spelled.startswith(b'"') else spelled.decode()
