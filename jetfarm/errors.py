@@ -25,5 +25,9 @@ class QueueFull(JetfarmError):
     """The farm has no room for more jobs, and none came free in the time allowed."""
 
 
+class RunStopped(JetfarmError):
+    """A run over a table ended before its last row. What it finished is in its journal."""
+
+
 class ResultsLost(JetfarmError):
     """Retention removed results that a subscription may not have seen."""

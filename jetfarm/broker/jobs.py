@@ -60,6 +60,15 @@ async def subjects_in_use(connection: Connection) -> dict[str, int]:
     return (await jetstream.stream_info(connection, connection.names.jobs_stream, ">")).state.subjects
 
 
+async def backlog(connection: Connection, lane: Lane) -> tuple[int, int | None, int]:
+    """JOBS' last sequence, that of the lane's oldest job, and how many the lane holds."""
+    stream, subject = connection.names.jobs_stream, connection.names.job(lane)
+    state = (await jetstream.stream_info(connection, stream, subject)).state
+    count = state.subjects.get(subject, 0)
+    oldest = await jetstream.next_message(connection, stream, 0, subject) if count else None
+    return state.last_seq, oldest.seq if oldest else None, count
+
+
 def consumer_name(lane: Lane) -> str:
     return f"{lane.priority}-{short_hash(lane.model, lane.tenant)}"
 

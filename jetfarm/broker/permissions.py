@@ -44,7 +44,7 @@ def _account(names: Subjects, tenant: str) -> Iterator[str]:
         raise BadInput(f"A tenant cannot be named {ROLES_USER!r}: that is the roles' own user.")
     token, bucket = escape(tenant), names.bucket(tenant)
     word = token.replace("-", "_2D")
-    subjects = [names.under(topic, "*.*", token) for topic in ("jobs", "wake", "why")]
+    subjects = [names.under(topic, "*.*", token) for topic in ("jobs", "wake", "why", "about")]
     subjects += [names.under(topic, token, "*") for topic in ("cancel", "cursor")]
     subjects += [names.bucket_request(tenant), f"$O.{bucket}.>", f"$JS.FC.OBJ_{bucket}.>"]
     heard = [names.under(topic, token, ">") for topic in ("done", "tokens", "inbox")]

@@ -9,7 +9,7 @@ import msgspec
 
 from jetfarm.broker import consumers, jetstream, objects
 from jetfarm.broker.connection import Connection
-from jetfarm.errors import BrokerUnavailable, QueueFull, ResultsLost
+from jetfarm.errors import BrokerUnavailable, InvalidJob, QueueFull, ResultsLost
 from jetfarm.protocol import limits
 from jetfarm.protocol.results import Choice, Error, Result
 
@@ -119,6 +119,37 @@ async def subscribe(
                     return
             elif not messages and connection.closed.is_set():
                 raise BrokerUnavailable("The connection to NATS is closed.")
+
+
+async def pages(
+    connection: Connection, tenant: str, run: str, after: Cursor
+) -> AsyncGenerator[tuple[list[tuple[Result, Cursor]], bool], None]:
+    """A run's results a few at a time, each with its place, and whether they are the newest. It never ends.
+
+    It skips what retention removed. `after` is the place of a result: if that is gone, the place may be of an earlier
+    stream of the same name, so it starts from the first.
+    """
+    stream, subject = connection.names.results_stream, connection.names.results(tenant, run)
+    if after.seq:
+        async with consumers.reading(connection, stream, subject, after.seq - 1, headers_only=True) as reader:
+            while not (first := await reader.read(1)) and not reader.caught_up:
+                pass
+        after = after if first and Cursor(first[0].seq, first[0].stored_ns) == after else Cursor()
+    async with consumers.reading(connection, stream, subject, after.seq) as reader:
+        while True:
+            page = []
+            for message in await reader.read():
+                result, place = decode(message.data), Cursor(message.seq, message.stored_ns)
+                if result.ref is None:
+                    page.append((result, place))
+                    continue
+                with contextlib.suppress(InvalidJob):  # retention has just removed its answer
+                    page.append((await _whole(connection, result), place))
+                yield page, False  # one large answer at a time
+                page = []
+            if connection.closed.is_set():
+                raise BrokerUnavailable("The connection to NATS is closed.")
+            yield page, reader.caught_up
 
 
 def _check_not_overtaken(cursor: Cursor, purged: Cursor) -> None:

@@ -9,8 +9,15 @@ from jetfarm.cli.engine_flags import EngineFlags
 from jetfarm.config import MIB, Config, ModelSettings, ProviderSettings, WrongSetting
 from jetfarm.errors import BadInput
 from jetfarm.protocol.fleet import Origin
+from jetfarm.protocol.subjects import short_hash
+from jetfarm.workers.engines.edition import files_mark
 from jetfarm.workers.engines.interface import Engine, EngineOptions
 
+EDITION_CHARS = 16
+
+_DECIDING_ARGUMENTS = frozenset(
+    {"dtype", "quantization", "kv_cache_dtype", "revision", "tokenizer", "hf_overrides", "pooler_config"}
+)
 _TORCH_QUANTIZATIONS = ("int8", "int4")
 # Flags that override one of the config's `engine_args`.
 _SAME_ARGUMENT = {"dtype": "dtype", "quantize": "quantization"}
@@ -32,6 +39,14 @@ class Local:
     def origin(self) -> Origin:
         return Origin(cost=self.settings.cost)
 
+    def edition(self) -> str:
+        """Of what decides the answers. The device, the engine and its sizes do not, so a run resumes across them."""
+        settings = self.settings
+        arguments = {key: value for key, value in settings.engine_args.items() if key in _DECIDING_ARGUMENTS}
+        source = settings.source or self.model
+        decided = (files_mark(source) or source, settings.dtype, settings.quantize, arguments)
+        return short_hash(msgspec.json.encode(decided, order="sorted").decode(), chars=EDITION_CHARS)
+
     def load(self, config: Config, threads: int | None) -> Engine:
         settings, worker = self.settings, config.worker
         options = EngineOptions(
@@ -50,9 +65,9 @@ class Local:
             from jetfarm.workers.engines.vllm.engine import VllmEngine
 
             return VllmEngine(options)
-        from jetfarm.workers.engines.torch.engine import TorchEngine
+        from jetfarm.workers.engines.torch.engine import start_engine
 
-        return TorchEngine(options)
+        return start_engine(options)
 
 
 @dataclass(frozen=True)
@@ -68,6 +83,10 @@ class Upstream:
     @property
     def origin(self) -> Origin:
         return Origin(self.provider, self.settings.outside, self.settings.cost)
+
+    def edition(self) -> str:
+        address = urlsplit(self.settings.url)  # without its login and query, where a key may stand
+        return short_hash(address.hostname or "", address.path, self.settings.model or self.model, chars=EDITION_CHARS)
 
     def load(self, config: Config, threads: int | None) -> Engine:
         from jetfarm.workers.engines.upstream.engine import UpstreamEngine

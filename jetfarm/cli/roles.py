@@ -131,8 +131,15 @@ async def _refuse_to_split_bills(connection: Connection, mark: str, db: str) -> 
 
 
 async def serve_worker(
-    place: Place, host: str, port: int, model: str, load: Callable[[Config], Engine], origin: Origin = LOCAL
+    place: Place,
+    host: str,
+    port: int,
+    model: str,
+    load: Callable[[Config], Engine],
+    origin: Origin = LOCAL,
+    edition: Callable[[], str] = str,
 ) -> None:
+    """`edition` is asked once the model is loaded, and so downloaded."""
     try:
         async with _role(place, host, port) as role:
             try:
@@ -141,7 +148,8 @@ async def serve_worker(
                 await announce_failure(role.connection, model, origin, str(error))
                 raise
             try:
-                await _work(role, Worker(role.connection, role.config, model, engine, origin))
+                mark = await _in_daemon_thread(edition)
+                await _work(role, Worker(role.connection, role.config, model, engine, origin, mark))
             finally:
                 # vLLM's own processes would keep the GPU. The engine may be hung, so the wait is bounded.
                 with contextlib.suppress(TimeoutError):

@@ -1,10 +1,12 @@
 """What a job's model name stands for. Policy only: no I/O and no clock."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from jetfarm.config import Config
 from jetfarm.dispatcher.entry import Entry
+from jetfarm.protocol.about import Served
+from jetfarm.protocol.fleet import Lease
 from jetfarm.protocol.money import Price
 from jetfarm.protocol.subjects import short_hash
 
@@ -42,6 +44,15 @@ class Aliases:
         """An alias may have a price of its own, whatever serves it."""
         own = name in self._prices and not self._config.is_model(name)
         return self._prices.get(name if own else served_model) or Price()
+
+    def served(self, name: str, leases: Sequence[Lease]) -> list[Served]:
+        found = []
+        for model in self.targets.get(name, [name]):
+            own = [lease for lease in leases if lease.model == model and lease.state in ("serving", "paused")]
+            editions = sorted({lease.edition for lease in own})
+            context_tokens = max((lease.context_tokens for lease in own), default=0)
+            found.append(Served(model, self.price(name, model), editions, context_tokens))
+        return found
 
     def described(self) -> dict[str, str]:
         words = {}

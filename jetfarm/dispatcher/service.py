@@ -19,6 +19,7 @@ from jetfarm.dispatcher.election import Election
 from jetfarm.dispatcher.feed import Feed
 from jetfarm.dispatcher.planner import CRASHES_ALONE, Planner
 from jetfarm.errors import BrokerUnavailable, InvalidJob, JetfarmError
+from jetfarm.protocol.about import About
 from jetfarm.protocol.fleet import Batch, Fleet, Heartbeat, Holdings, Lease, Receipt, Ticket, summary
 from jetfarm.protocol.subjects import Lane, tenant_of
 from jetfarm.protocol.transcript import EXPIRED, Ending, failure
@@ -35,6 +36,7 @@ TWIN_WAIT_S = 2.0
 HOLDINGS_AT_ONCE = 384  # tickets that are sure to fit one message
 LEASES_AT_ONCE = 256  # likewise
 MOST_UNSERVED = 256
+MOST_QUESTIONS = 64  # of one tenant, being answered
 
 POISON = failure("worker_crashed", f"The job crashed or hung {CRASHES_ALONE} workers while it ran alone on them.")
 
@@ -56,6 +58,7 @@ class Dispatcher:
         self._feeds: dict[Lane, Feed] = {}
         self._busy: dict[Lane, set[str]] = {}  # the ack subjects of deliveries being admitted or ended
         self._buckets: set[str] = set()
+        self._questions: Counter[str] = Counter()
         self._failures: deque[Lease] = deque(maxlen=16)
         self._results_full = False
         self._leaving = False
@@ -107,6 +110,7 @@ class Dispatcher:
             signals.hearing(connection, names.dispatchers, Heartbeat, self._on_heartbeat),
             signals.noticing(connection, names.under("wake.*.*.*"), self._on_wake),
             signals.noticing(connection, names.under("why.*.*.*"), self._on_why),
+            signals.noticing(connection, names.under("about.*.*.*"), self._on_about),
             signals.noticing(connection, names.under("bucket.*"), self._on_bucket_request),
             signals.hearing(connection, names.status, object, self._on_status),
         ):
@@ -157,9 +161,29 @@ class Dispatcher:
     def _on_why(self, subject: str, reply: str) -> None:
         with contextlib.suppress(InvalidJob):
             lane = Lane.of_subject(subject)
-            # Never publish just anywhere that a tenant says. `_R_` is the server's own way back to another account.
-            if reply.startswith((f"{self._connection.names.inbox(lane.tenant)}.", "_R_.")):
+            if self._is_tenants(lane, reply):
                 self._reply(reply, self.fleet().why_waiting(lane.model, lane.tenant))
+
+    def _on_about(self, subject: str, reply: str) -> None:
+        with contextlib.suppress(InvalidJob):
+            lane = Lane.of_subject(subject)
+            if self._is_tenants(lane, reply) and self._questions[lane.tenant] < MOST_QUESTIONS:
+                self._questions[lane.tenant] += 1
+                self._tasks.spawn(self._tell_about(lane, reply))
+
+    async def _tell_about(self, lane: Lane, reply: str) -> None:
+        try:
+            backlog = await jobs.backlog(self._connection, lane)
+            served = self._planner.aliases.served(lane.model, [seat.lease for seat in self._planner.seats.values()])
+            await signals.announce(self._connection, reply, About(served, *backlog))
+        except JetfarmError as error:  # the producer asks again
+            log.debug("Cannot tell about the lane %s: %s", lane.tokens, error)
+        finally:
+            self._questions -= Counter([lane.tenant])
+
+    def _is_tenants(self, lane: Lane, reply: str) -> bool:
+        """Never publish just anywhere that a tenant says. `_R_` is the server's own way back to another account."""
+        return reply.startswith((f"{self._connection.names.inbox(lane.tenant)}.", "_R_."))
 
     def _on_bucket_request(self, subject: str, _: str) -> None:
         with contextlib.suppress(InvalidJob):

@@ -64,6 +64,7 @@ class Lease(msgspec.Struct, frozen=True, kw_only=True):
     state: LeaseState = "serving"
     reason: str = ""
     origin: Origin = Origin()
+    edition: str = ""  # changes with the model's files, its dtype and its quantisation
     kinds: tuple[str, ...] = ()
     features: tuple[str, ...] = ()
     context_tokens: int = 0

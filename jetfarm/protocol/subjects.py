@@ -129,6 +129,9 @@ class Subjects:
     def why(self, lane: Lane) -> str:
         return f"{self.prefix}.why.{lane.tokens}"
 
+    def about(self, lane: Lane) -> str:
+        return f"{self.prefix}.about.{lane.tokens}"
+
     def result(self, tenant: str, key: str) -> str:
         return self._by_run("results", tenant, key)
 

@@ -53,7 +53,13 @@ async def announce_failure(connection: Connection, model: str, origin: Origin, r
 
 class Worker:
     def __init__(
-        self, connection: Connection, config: Config, model: str, engine: Engine, origin: Origin = LOCAL
+        self,
+        connection: Connection,
+        config: Config,
+        model: str,
+        engine: Engine,
+        origin: Origin = LOCAL,
+        edition: str = "",
     ) -> None:
         self.name = secrets.token_hex(6)
         self.started = asyncio.Event()
@@ -63,6 +69,7 @@ class Worker:
         self._model = model
         self._engine = engine
         self._origin = origin
+        self._edition = edition
         self._host = socket.gethostname()
         self._cancels = Cancels(connection)
         self._tasks = Tasks()
@@ -118,6 +125,7 @@ class Worker:
             state=state,
             reason=(reason or capacity.paused)[: limits.ERROR_CHARS],
             origin=self._origin,
+            edition=self._edition,
             kinds=capacity.kinds,
             features=_in_order(capacity.features),
             context_tokens=capacity.context_tokens,

@@ -1,5 +1,6 @@
 """Commands that run one role each, or prepare a deployment."""
 
+import functools
 from pathlib import Path
 from typing import Annotated
 
@@ -48,7 +49,8 @@ def worker(
     require_engine(recipe.engine)
     from jetfarm.cli import roles
 
-    loop.run(roles.serve_worker(place, host, port, model, lambda config: recipe.load(config, threads), recipe.origin))
+    load = functools.partial(recipe.load, threads=threads)
+    loop.run(roles.serve_worker(place, host, port, model, load, recipe.origin, recipe.edition))
 
 
 def ledger(
