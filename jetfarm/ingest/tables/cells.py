@@ -4,6 +4,8 @@ JSON's cells are `msgspec.Raw`, so that `1e5` and a 20-digit id come back as typ
 Python's own values: numbers, Decimal, dates and times, bytes, lists and dicts.
 """
 
+from decimal import Decimal
+
 import msgspec
 
 from jetfarm.errors import BadInput
@@ -58,5 +60,7 @@ def text(cell: object) -> str | None:
         return held
     if isinstance(cell, msgspec.Raw):
         return bytes(cell).decode()
+    if isinstance(held, Decimal) and held.is_finite() and -100 < held.adjusted() < 0:
+        return f"{held:f}"  # 0.0000000000, and not 0E-10
     spelled = as_json(held)
     return str(_decode(spelled)) if spelled.startswith(b'"') else spelled.decode()
