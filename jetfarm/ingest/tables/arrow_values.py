@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from jetfarm.ingest.tables.columnar import INFINITIES
 from jetfarm.ingest.tables.nanoseconds import finer
 
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -18,7 +19,7 @@ _DAYS_IN_400_YEARS = 146_097
 
 
 def values(array: pa.Array, *, nan_as_null: bool = False) -> list[Any]:
-    """What Python has no type for, such as a nanosecond or the year 10000, comes as ISO 8601 text."""
+    """What Python or JSON has no type for comes as text: NaN, a nanosecond, the year 10000."""
     if isinstance(array, pa.ChunkedArray):
         return [cell for chunk in array.chunks for cell in values(chunk, nan_as_null=nan_as_null)]
     kind = array.type
@@ -30,8 +31,10 @@ def values(array: pa.Array, *, nan_as_null: bool = False) -> list[Any]:
     elif types.is_run_end_encoded(kind):
         return values(pc.run_end_decode(array), nan_as_null=nan_as_null)
     elif types.is_floating(kind):
-        floats = _floats(array)
-        return [cell if cell == cell else None for cell in floats] if nan_as_null else floats
+        if pc.all(pc.is_finite(array.cast(pa.float64()))).as_py():
+            return _floats(array)
+        nan = None if nan_as_null else "NaN"
+        return [INFINITIES.get(cell, cell) if cell == cell else nan for cell in _floats(array)]
     elif types.is_temporal(kind) and not types.is_interval(kind):
         return _times(array)
     elif types.is_nested(kind) and not types.is_union(kind):

@@ -1,10 +1,13 @@
 """Rows over data that is kept by column. A column becomes Python's values only when one of its cells is read."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jetfarm.errors import BadInput
 from jetfarm.ingest.tables.rows import Row
+
+INFINITIES = {math.inf: "Infinity", -math.inf: "-Infinity"}  # as floats, JSON would write them as null
 
 
 class Block(dict[str, Sequence[object]]):

@@ -12,6 +12,7 @@ import msgspec
 
 from jetfarm.errors import BadInput
 from jetfarm.ingest.tables import cells
+from jetfarm.ingest.tables.columnar import INFINITIES
 from jetfarm.ingest.tables.frames_base import Frame
 from jetfarm.ingest.tables.nanoseconds import finer
 from jetfarm.ingest.tables.rows import NewColumn, Row
@@ -103,7 +104,7 @@ def plain(cell: Any, depth: int = 0) -> object:
     if isinstance(cell, Enum):
         return plain(cell.value, depth + 1)
     if isinstance(cell, float):
-        return float(cell) if cell == cell else None
+        return INFINITIES.get(cell, float(cell)) if cell == cell else None
     if isinstance(cell, Decimal):
         return None if cell.is_nan() else cell
     if isinstance(cell, Mapping):
