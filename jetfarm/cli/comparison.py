@@ -1,20 +1,19 @@
 """What `compare` prints. Text from the files goes through `repr`, which leaves a terminal nothing to obey."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
-from jetfarm.ingest.compare.tally import Accuracy, Errors, Report, Rows, ScoreExample, TextExample
+from jetfarm.ingest.compare.tally import Accuracy, EmbeddingExample, Errors, Example, Report, Rows, ScoreExample
 
 SIGNIFICANCE = 0.05
 
 
-def describe(report: Report, a: Path, b: Path) -> Iterator[str]:
+def describe(report: Report, a: str, b: str) -> Iterator[str]:
     yield from (f"A: {a}", f"B: {b}", "")
     yield _fact("Rows", f"{report.rows:,}, of which both sides answered {report.compared:,}")
     yield from _errors("A", report.errors_a)
     yield from _errors("B", report.errors_b)
     if report.compared:
-        name = "Same best choice" if report.kind == "score" else "Identical texts"
+        name = {"score": "Same best choice", "embed": "Identical vectors"}.get(report.kind, "Identical texts")
         yield _fact(name, f"{report.agreeing:,} ({_percent(report.agreeing / report.compared)})")
     if shared := report.shared_characters:
         percentiles = f"10th percentile {shared.p10:,.0f}, 90th {shared.p90:,.0f}"
@@ -25,6 +24,9 @@ def describe(report: Report, a: Path, b: Path) -> Iterator[str]:
         listed = ", ".join(f"{name} {value:.3g}" for name, value in figures.items())
         yield _fact("Score difference", f"{listed}, largest {gap.largest:.3g}")
         yield _fact("Mean of B - A", f"{report.score_shift:+.3g}")
+    if apart := report.cosine_distance:
+        figures = {"mean": apart.mean, "median": apart.p50, "1st percentile": apart.p99, "least": apart.largest}
+        yield _fact("Cosine similarity", ", ".join(f"{name} {1 - value:.6f}" for name, value in figures.items()))
     if report.accuracy:
         yield from _accuracy(report.accuracy)
     if report.examples:
@@ -68,8 +70,10 @@ def _accuracy(accuracy: Accuracy) -> Iterator[str]:
         yield f"{better}'s lead {verdict} (McNemar's exact test, {p_value})."
 
 
-def _example(example: TextExample | ScoreExample) -> Iterator[str]:
-    if isinstance(example, ScoreExample):
+def _example(example: Example) -> Iterator[str]:
+    if isinstance(example, EmbeddingExample):
+        yield f"  line {example.line}: similarity {1 - example.cosine_distance:.6f}"
+    elif isinstance(example, ScoreExample):
         scores = f"choice {example.choice} scores {example.a:.6g} in A and {example.b:.6g} in B"
         bests = f"; the best is {example.best_a} in A and {example.best_b} in B"
         yield f"  line {example.line}: {scores}{bests if example.best_a != example.best_b else ''}"

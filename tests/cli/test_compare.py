@@ -1,6 +1,6 @@
 import sys
 
-from tests.ingest.compare.outputs import generated, scored, write_both
+from tests.ingest.compare.outputs import embedded, generated, scored, write_both
 
 
 def test_the_report_says_whether_a_lead_could_be_chance(cli):
@@ -11,6 +11,14 @@ def test_the_report_says_whether_a_lead_could_be_chance(cli):
     assert "A 0.00%, B 100.00%" in shown
     assert "12 (lines 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, ...)" in shown
     assert "line 1: choice 0 scores -1 in A and -4 in B; the best is 0 in A and 1 in B" in shown
+
+
+def test_embeddings_are_reported_by_their_similarity(cli):
+    write_both(cli.folder, [embedded([1, 0])] * 2, [embedded([1, 0]), embedded([3, 4])])
+    shown = cli("compare", "a.jsonl", "b.jsonl").stdout
+    assert "Identical vectors 1 (50.00%)" in shown
+    assert "Cosine similarity mean 0.800000, median 1.000000, 1st percentile 0.600000, least 0.600000" in shown
+    assert "line 2: similarity 0.600000" in shown
 
 
 def test_compare_needs_no_extra_and_no_home_and_prints_text_as_text(cli):

@@ -123,8 +123,8 @@ def score(
 
 def compare(
     *,
-    a: Annotated[Path, Argument(metavar="A", help="An output of run or score.", show_default=False)],
-    b: Annotated[Path, Argument(metavar="B", help="Another, from the same input.", show_default=False)],
+    a: Annotated[str, Argument(metavar="A", help="An output of run, score or embed.", show_default=False)],
+    b: Annotated[str, Argument(metavar="B", help="Another, from the same input.", show_default=False)],
     label_column: Annotated[
         str | None, Option(metavar="NAME", help="Holds the right answer; '' for none.", show_default="label, if any")
     ] = None,

@@ -7,12 +7,31 @@ from jetfarm.ingest.compare.labels import Labels
 from jetfarm.ingest.compare.outputs import Output, Record
 from jetfarm.ingest.compare.pairing import paired
 from jetfarm.ingest.compare.tally import Pair, Report, Tally
+from jetfarm.ingest.tables.opening import open_table
+from jetfarm.ingest.tables.rows import ReadOptions
 
 _COLUMNS_LISTED = 20
 
 
-def compare(path_a: Path, path_b: Path, labels: Labels, *, prefix: str | None = None, examples: int = 5) -> Report:
-    a, b = Output(path_a, prefix), Output(path_b, prefix)
+def compare(
+    a: str | Path,
+    b: str | Path,
+    labels: Labels,
+    *,
+    prefix: str | None = None,
+    examples: int = 5,
+    options: ReadOptions | None = None,
+) -> Report:
+    options = options or ReadOptions()
+    with open_table(str(a), options) as table_a, open_table(str(b), options) as table_b:
+        return _compare(Output(table_a, prefix), Output(table_b, prefix), labels, examples)
+
+
+def _compare(a: Output, b: Output, labels: Labels, examples: int) -> Report:
+    if a.kind == "embed":
+        if labels.column:
+            raise BadInput(f"{a.name} holds embeddings, which are neither right nor wrong. Leave --label-column out.")
+        labels = Labels("")
     tally, has_labels = Tally(a.kind, examples), False
     for first, second in paired(a, b):
         holders = [record for record in (first, second) if labels.are_in(record.row)]
@@ -23,7 +42,7 @@ def compare(path_a: Path, path_b: Path, labels: Labels, *, prefix: str | None = 
     if labels.column and not has_labels:
         columns = ", ".join(repr(name[:80]) for name in list(first.row.cells)[:_COLUMNS_LISTED])
         raise BadInput(
-            f"No row of {path_a} or {path_b} has the column {labels.column!r}. "
+            f"No row of {a.name} or {b.name} has the column {labels.column!r}. "
             f"Pass --label-column with one that they have; {first.place} has {columns}."
         )
     return tally.report()

@@ -1,12 +1,14 @@
 """Adds up pairs of answers into a report. It knows nothing of files."""
 
 import heapq
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from jetfarm.ingest.compare.statistics import Histogram, Spread, chance_of_split
 
-Kind = Literal["run", "score", "batch"]
+Kind = Literal["run", "score", "embed", "batch"]
 
 LINES_KEPT = 10
 EXCERPT_CHARACTERS = 80
@@ -16,12 +18,13 @@ _LEAD_CHARACTERS = 20  # of an excerpt, before the texts part
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    """What one side made of a row: an error, or texts (one for each choice that was asked for), or scores."""
+    """What one side made of a row: an error, texts (one for each choice that was asked for), scores or a vector."""
 
     error: str | None = None
     texts: tuple[str, ...] = ()
     scores: tuple[float, ...] = ()
     best: int = 0
+    vector: Sequence[float] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +70,15 @@ class ScoreExample:
 
 
 @dataclass(frozen=True, slots=True)
+class EmbeddingExample:
+    line: int
+    cosine_distance: float
+
+
+Example = TextExample | ScoreExample | EmbeddingExample
+
+
+@dataclass(frozen=True, slots=True)
 class Accuracy:
     rows: int
     a: float
@@ -83,25 +95,27 @@ class Report:
     errors_a: Errors
     errors_b: Errors
     compared: int  # the rows that both sides answered, which all that follows is about
-    agreeing: int  # with identical texts, or the same best choice
+    agreeing: int  # with identical texts or vectors, or the same best choice
     agreement: float | None
     shared_characters: Spread | None  # among texts that differ, before they part
     shared_share: float | None  # the same, as a mean share of the longer text
     score_difference: Spread | None  # absolute, over all choices
     score_shift: float | None  # the mean of B - A
+    cosine_distance: Spread | None  # 1 - similarity, whose first three digits would all be nines
     accuracy: Accuracy | None
-    examples: list[TextExample | ScoreExample]
+    examples: list[Example]
 
 
 class Tally:
     def __init__(self, kind: Kind, examples: int) -> None:
         self._kind = kind
         self._most_examples = examples
-        self._examples: list[tuple[tuple[float, ...], int, TextExample | ScoreExample]] = []  # a heap, mildest first
+        self._examples: list[tuple[tuple[float, ...], int, Example]] = []  # a heap, mildest first
         self._errors = (Errors(), Errors())
         self._rows = self._compared = self._agreeing = self._choices = self._labelled = self._both_right = 0
         self._only_right = (Rows(), Rows())
-        self._shared, self._differences = Histogram(), Histogram()
+        self._shared, self._differences, self._distances = Histogram(), Histogram(), Histogram()
+        self._add_answers = {"score": self._add_scores, "embed": self._add_vectors}.get(kind, self._add_texts)
         self._shares = self._shift = 0.0
 
     def add(self, pair: Pair) -> None:
@@ -112,7 +126,7 @@ class Tally:
                 errors.first_message = errors.first_message or answer.error[:ERROR_CHARACTERS]
         if pair.a.error is None and pair.b.error is None:
             self._compared += 1
-            (self._add_scores if self._kind == "score" else self._add_texts)(pair)
+            self._add_answers(pair)
             if pair.label is not None:
                 self._mark(pair.line, _is_right(pair.a, pair.label), _is_right(pair.b, pair.label))
 
@@ -130,6 +144,7 @@ class Tally:
             shared_share=self._shares / (self._compared - self._agreeing) if shared else None,
             score_difference=self._differences.spread(),
             score_shift=self._shift / self._choices if self._choices else None,
+            cosine_distance=self._distances.spread(),
             accuracy=self._accuracy() if self._labelled else None,
             examples=[example for *_, example in sorted(self._examples, key=lambda kept: kept[:2], reverse=True)],
         )
@@ -158,7 +173,14 @@ class Tally:
             choice = differences.index(largest)
             self._offer((largest,), ScoreExample(pair.line, choice, a.scores[choice], b.scores[choice], a.best, b.best))
 
-    def _offer(self, distance: tuple[float, ...], example: TextExample | ScoreExample) -> None:
+    def _add_vectors(self, pair: Pair) -> None:
+        self._agreeing += pair.a.vector == pair.b.vector
+        distance = _cosine_distance(pair.a.vector, pair.b.vector)
+        self._distances.add(distance)
+        if distance:
+            self._offer((distance,), EmbeddingExample(pair.line, distance))
+
+    def _offer(self, distance: tuple[float, ...], example: Example) -> None:
         keep = heapq.heappush if len(self._examples) < self._most_examples else heapq.heappushpop
         keep(self._examples, (distance, -self._rows, example))
 
@@ -176,6 +198,14 @@ class Tally:
 
 def _shared_characters(a: str, b: str) -> int:
     return next((place for place, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def _cosine_distance(a: Sequence[float], b: Sequence[float]) -> float:
+    """By the law of cosines, which keeps its digits for near twins. A zero vector is like no other."""
+    length_a, length_b, apart = math.hypot(*a), math.hypot(*b), math.dist(a, b)
+    if not (length_a and length_b):
+        return float(apart > 0)
+    return min(max((apart**2 - (length_a - length_b) ** 2) / (2 * length_a * length_b), 0.0), 2.0)
 
 
 def _is_right(answer: Answer, label: str | frozenset[int]) -> bool:

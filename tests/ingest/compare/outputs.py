@@ -13,6 +13,10 @@ def scored(scores, prefix="", **inputs):
     return _row(inputs, prefix, {"logprobs": scores, "best": best, "error": None if scores else "too long"})
 
 
+def embedded(vector, **inputs):
+    return _row(inputs, "", {"embedding": vector, "error": None if vector else "too long"})
+
+
 def batch(custom_id, *texts, status=200):
     choices = [{"index": index, "message": {"content": text}} for index, text in enumerate(texts)]
     body = {"choices": choices} if status == 200 else {"error": {"message": "overloaded"}}

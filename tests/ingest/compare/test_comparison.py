@@ -6,8 +6,8 @@ from jetfarm.errors import BadInput
 from jetfarm.ingest.compare import pairing
 from jetfarm.ingest.compare.comparison import compare
 from jetfarm.ingest.compare.labels import Labels
-from jetfarm.ingest.compare.tally import Errors, Rows, ScoreExample, TextExample
-from tests.ingest.compare.outputs import batch, generated, scored, write_both
+from jetfarm.ingest.compare.tally import EmbeddingExample, Errors, Rows, ScoreExample, TextExample
+from tests.ingest.compare.outputs import batch, embedded, generated, scored, write_both
 
 
 @pytest.fixture
@@ -83,6 +83,27 @@ def test_a_whole_float_label_is_its_integer_and_an_empty_one_does_not_count(comp
     assert (accuracy.rows, accuracy.a) == (1, 1)
 
 
+def test_the_best_choice_is_the_one_that_score_named_whatever_else_it_added(compared):
+    extras = {"best": 1, "probabilities": [0.4, 0.6], "best_text": " no"}
+    others = {"probabilities": [0.7, 0.3], "best_text": " yes"}
+    report = compared([scored([-1, -2], label=1) | extras], [scored([-1, -2], label=1) | others])
+    assert (report.agreeing, report.accuracy.a, report.accuracy.b) == (0, 1, 0)
+
+
+def test_embeddings_are_compared_by_direction_and_their_labels_are_left_alone(compared):
+    a, b = [[1, 2], [1, 2], [3, 4], [1, 0], [0, 0], [1, 1]], [[1, 2], [2, 4], [4, 3], [-1, 0], [1, 0], None]
+    report = compared(*([embedded(vector, label="x") for vector in side] for side in (a, b)), examples=3)
+    assert (report.kind, report.compared, report.agreeing, report.accuracy) == ("embed", 5, 1, None)
+    assert report.cosine_distance.mean == pytest.approx(3.04 / 5)
+    assert report.examples == [EmbeddingExample(4, 2), EmbeddingExample(5, 1), EmbeddingExample(3, pytest.approx(0.04))]
+
+
+def test_an_input_column_named_embedding_does_not_make_an_output_of_embed(compared):
+    assert compared([generated("x", embedding=[1])], [generated("x", embedding=[1])]).kind == "run"
+    with pytest.raises(BadInput, match="differ in the input's column 'embedding'"):
+        compared([generated("x", embedding=[1])], [generated("x", embedding=[2])])
+
+
 def test_different_tool_calls_do_not_agree(compared):
     def calling(name):
         message = {"content": None, "tool_calls": [{"id": "x", "function": {"name": name, "arguments": "{}"}}]}
@@ -141,7 +162,7 @@ TEXT, SCORES = generated("x", id=1), scored([-1, -2], id=1)
 @pytest.mark.parametrize(
     ("rows_a", "rows_b", "options", "words"),
     [
-        ([TEXT], [], {}, "b.jsonl has no rows"),
+        ([TEXT], [], {}, "b.jsonl.* has no rows"),
         ([TEXT], [{"prompt": "x"}], {}, "b.jsonl, line 1: .*not their input"),
         ([TEXT], [SCORES], {}, "a.jsonl is a table from `run`, and .*b.jsonl is a table from `score`"),
         ([TEXT], [TEXT, "", TEXT], {}, "b.jsonl, line 3 has no match: .*a.jsonl ends after row 1"),
@@ -154,6 +175,9 @@ TEXT, SCORES = generated("x", id=1), scored([-1, -2], id=1)
         ([SCORES], [SCORES | {"logprobs": [-1, float("nan")]}], {}, "b.jsonl, line 1: .*NaN"),
         ([SCORES], [SCORES | {"best": 2}], {}, "b.jsonl, line 1: The best choice is number 2"),
         ([SCORES], [scored([-1, -2, -3], id=1)], {}, "has 2 choices, and .* has 3"),
+        ([embedded([1])], [embedded([1, 2])], {}, "has 1 dimensions, and .* has 2"),
+        ([embedded([1])], [embedded([1])], {"column": "gold"}, "neither right nor wrong"),
+        ([generated("x", id="1.0")], [generated("x", id="1")], {}, "differ in the input's column 'id'"),
         ([TEXT], [TEXT], {"column": "gold"}, "has the column 'gold'.*'id', 'output'"),
         ([TEXT], [TEXT], {"prefix": "b_"}, "no new columns with the prefix 'b_'. Pass one of: ''"),
         ([TEXT | {"label": ["x"]}], [TEXT], {}, "a.jsonl, line 1: The column 'label' holds no text"),

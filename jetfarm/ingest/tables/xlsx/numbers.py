@@ -52,7 +52,7 @@ def format_of(code: Code, from_1904: bool) -> Format:
     has_day = "d" in marks or "y" in marks or ("m" in marks and not has_time)
     if (has_day or has_time) and "#" not in marks and "0" not in re.sub(r"s[.,]0+", "", marks):
         offset = _DAYS_TO_1904 if from_1904 else 0
-        return Format(code, functools.partial(_moment, has_day, has_time, offset), offset if has_day else 0)
+        return Format(code, functools.partial(_moment, has_day, has_time, offset), offset)
     decimals = marks.partition(".")[2].count("0")
     if "%" in marks:
         return Format(code, functools.partial(_percentage, decimals))
@@ -86,6 +86,8 @@ def _moment(has_day: bool, has_time: bool, offset_days: int, number: Number) -> 
     clock = (EPOCH + timedelta(milliseconds=ms)).time()
     if not days and not (has_day and offset_days):
         return clock if has_time else number
+    if not has_day and days < FIRST_TRUE_DAY:  # hours that were added up past a day
+        return _duration(number)
     days += offset_days
     if days == FIRST_TRUE_DAY - 1:
         return f"1900-02-29T{clock}" if ms or has_time else "1900-02-29"

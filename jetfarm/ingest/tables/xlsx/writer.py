@@ -107,7 +107,8 @@ class _Sheet:
         stored = row.cells.stored if isinstance(row.cells, SheetCells) else {}
         held = [storable(row.cells.get(column)) if column not in stored else stored[column] for column in self._columns]
         held += [_new(column, value) for column, value in zip(self._added, values, strict=True)]
-        xml, rest = [f'<row r="{number}">'], {}
+        xml = [f'<row r="{number}">']
+        rest: dict[int, str] = {}
         for index, value in enumerate(held):
             at = self._letters[index] + number
             if isinstance(value, str):

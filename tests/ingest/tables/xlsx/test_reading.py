@@ -52,6 +52,7 @@ FORMATTED = [
     (0.75, "h:mm AM/PM", time(18)),
     (1.5 / 86400, "mm:ss.0", time(0, 0, 1, 500_000)),
     (1.5, "[h]:mm", "36:00:00"),
+    (1.5, "h:mm", "36:00:00"),
 ]
 
 
@@ -79,8 +80,8 @@ def test_another_workbook_gets_the_same_numbers_and_formats():
 
 
 def test_dates_from_the_epoch_of_1904_are_the_same_days_in_the_output():
-    rows = [(0, 14), (43889.5, 22), (0.5, "h:mm"), (1.5, "h:mm"), (1.5, "[h]:mm"), (3, "0")]
-    expected = [date(1904, 1, 1), datetime(2024, 2, 29, 12), time(12), datetime(1904, 1, 2, 12), "36:00:00", 3]
+    rows = [(0, 14), (43889.5, 22), (0.5, "h:mm"), (43889.5, "h:mm"), (1.5, "[h]:mm"), (3, "0")]
+    expected = [date(1904, 1, 1), datetime(2024, 2, 29, 12), time(12), datetime(2024, 2, 29, 12), "36:00:00", 3]
     before = formatted(rows, date_1904=True)
     for data in (before, written(read(before))):
         assert [row["a"] for row in cells_of(data)] == expected

@@ -30,6 +30,7 @@ AWKWARD = [
     "007",
 ]
 any_text = st.lists(st.sampled_from(AWKWARD) | st.text(max_size=4), max_size=6).map("".join)
+escapable_text = any_text.filter(lambda text: "_x005F" not in text)  # XlsxWriter misses escapes that overlap
 plain_text = st.text(st.sampled_from("ab07 \n<&é😀\"'"), max_size=8)
 exact = (
     st.booleans()
@@ -80,7 +81,7 @@ def test_what_openpyxl_wrote_is_read(rows, iso_dates):
 
 
 @seeded
-@given(tables(any_text.filter(lambda text: "_x005F" not in text) | exact | short_floats), st.booleans())
+@given(tables(escapable_text | exact | short_floats), st.booleans())
 def test_what_xlsxwriter_wrote_is_read(rows, date_1904):
     def fill(book, sheet):
         codes = {date: "d/m/yy", datetime: "d/m/yy h:mm", time: "h:mm"}
