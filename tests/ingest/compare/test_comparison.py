@@ -7,6 +7,7 @@ from jetfarm.ingest.compare import pairing
 from jetfarm.ingest.compare.comparison import compare
 from jetfarm.ingest.compare.labels import Labels
 from jetfarm.ingest.compare.tally import EmbeddingExample, Errors, Rows, ScoreExample, TextExample
+from jetfarm.ingest.tables import text
 from tests.ingest.compare.outputs import batch, embedded, generated, scored, write_both
 
 
@@ -197,7 +198,9 @@ def test_what_cannot_be_compared_is_refused_with_its_place(rows_a, rows_b, optio
         compared(rows_a, rows_b, **options)
 
 
-def test_memory_does_not_grow_with_the_rows(tmp_path):
+def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", 4096)
+
     def peak_bytes(rows):
         a = (scored([-1, -2], label=number % 2) for number in range(rows))
         b = (scored([-2 - number / rows / 10, -1], label=number % 2) for number in range(rows))
