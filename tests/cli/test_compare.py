@@ -1,6 +1,7 @@
 import sys
 
 from tests.ingest.compare.outputs import embedded, generated, scored, write_both
+from tests.ingest.tables.xlsx.books import by_openpyxl
 
 
 def test_the_report_says_whether_a_lead_could_be_chance(cli):
@@ -19,6 +20,15 @@ def test_embeddings_are_reported_by_their_similarity(cli):
     assert "Identical vectors 1 (50.00%)" in shown
     assert "Cosine similarity mean 0.800000, median 1.000000, 1st percentile 0.600000, least 0.600000" in shown
     assert "line 2: similarity 0.600000" in shown
+
+
+def test_the_sheet_of_a_workbook_that_was_worked_on_can_be_named(cli):
+    row = generated("7", id=1)
+    write_both(cli.folder, [row], [])
+    resaved = [list(row), list((row | {"output": 7}).values())]
+    (cli.folder / "b.xlsx").write_bytes(by_openpyxl(Notes=[["to do"]], Results=resaved))
+    assert "--sheet" in cli("compare", "a.jsonl", "b.xlsx", status=2).stderr
+    assert "1 (100.00%)" in cli("compare", "a.jsonl", "b.xlsx", "--sheet=Results").stdout
 
 
 def test_compare_needs_no_extra_and_no_home_and_prints_text_as_text(cli):
