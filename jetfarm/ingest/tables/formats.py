@@ -1,12 +1,14 @@
 """Which format a file has, by its name and its first bytes."""
 
-import importlib.util
 import re
+from collections.abc import Mapping
 
 from jetfarm.errors import BadInput
+from jetfarm.ingest.tables.rows import ReadOptions
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "xlsx")
 EXTENSIONS = {f".{name}": name for name in FORMATS} | {".ndjson": "jsonl", ".tab": "tsv", ".pq": "parquet"}
+BINARY = ("parquet", "xlsx")
 COMPRESSED = (".gz", ".gzip", ".zst", ".bz2", ".xz", ".zip")
 
 _UNREADABLE = {
@@ -23,6 +25,14 @@ _UNREADABLE = {
     for level in range(10)
 }
 
+_FLAGS = {
+    "encoding": ("jsonl", "json", "csv", "tsv"),
+    "delimiter": ("csv", "tsv"),
+    "header_row": ("csv", "tsv", "xlsx"),
+    "sheet": ("json", "xlsx"),
+}
+_FAMILIES = {"json": "jsonl", "tsv": "csv"}
+_PAGE = re.compile(rb"\s*<(?:!doctype html|html[\s>]|\?xml )", re.IGNORECASE)
 _JSON = re.compile(rb'\s*(?:\{\s*["}]|\[\s*(?:[][{]|"[^"]*"\s*[],]|$))')
 
 
@@ -43,6 +53,8 @@ def binary_format(start: bytes, name: str) -> str | None:
     if start.startswith(b"PAR1\x15"):
         return "parquet"
     if start.startswith(b"PK\x03\x04"):
+        if extension(name) == ".zip":
+            raise BadInput(f"{name} is a zip archive. Unpack it, and name the file or the folder.")
         return "xlsx"
     for magic, what in _UNREADABLE.items():
         if start.startswith(magic):
@@ -50,17 +62,45 @@ def binary_format(start: bytes, name: str) -> str | None:
     return None
 
 
-def text_format(start: bytes, name: str) -> str:
-    """For a file whose name says nothing. The readers tell JSON from JSON Lines, and commas from tabs."""
+def text_format(start: bytes, name: str, named: str | None) -> str:
+    """The readers tell JSON from JSON Lines, and commas from tabs."""
+    if _PAGE.match(start):
+        raise BadInput(f"{name} is a web page or XML, not a table. Give the file itself, such as a link's raw form.")
+    if named:
+        return named
     if start[:4096].count(0) > 16:
         raise BadInput(f"{name} is not a table in a known format ({', '.join(FORMATS)}). See --input-format.")
     return "json" if _JSON.match(start) else "csv"
 
 
-def require(module: str, purpose: str) -> None:
-    if importlib.util.find_spec(module) is None:
-        raise missing_extra(purpose)
+def check_flags(kind: str, options: ReadOptions, name: str) -> None:
+    for option, kinds in _FLAGS.items():
+        if getattr(options, option) is not None and kind not in kinds:
+            flag = "--" + option.replace("_", "-")
+            raise BadInput(f"{name} is read as {kind}, to which {flag} does not apply. Drop it, or see --input-format.")
+    if options.header_row is not None and options.header_row < 1:
+        raise BadInput("--header-row counts from 1.")
+
+
+def check_part(name: str) -> None:
+    """A stray file in a folder is neither read as rows nor passed over."""
+    suffix = extension(name)
+    if suffix not in EXTENSIONS and suffix not in ("", ".txt") and not suffix[1:].isdigit():
+        raise BadInput(
+            f"{name} is in the input folder, and its format is unknown. Choose the parts with a glob in quotes, "
+            "such as 'FOLDER/*.csv', or pass --input-format."
+        )
+
+
+def check_alike(first_files: Mapping[str, str], source: str) -> None:
+    """Takes the first file of each format."""
+    if len({_FAMILIES.get(kind, kind) for kind in first_files}) > 1:
+        first, *_, last = first_files
+        raise BadInput(
+            f"{source} has parts in several formats: {first_files[first]} is {first} and {first_files[last]} is "
+            f"{last}. Choose one kind with a glob in quotes, such as 'FOLDER/*.{first}'."
+        )
 
 
 def missing_extra(purpose: str) -> BadInput:
-    return BadInput(f"{purpose} needs the `files` extra: pip install 'jetfarm[files]'")
+    return BadInput(f"{purpose} needs jetfarm's `files` extra: run `pip install '.[files]'` in jetfarm's folder.")
