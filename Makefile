@@ -3,9 +3,10 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 TRITON := .venv/triton/.installed
+SENTENCE_TRANSFORMERS := .venv/sentence-transformers/.installed
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py) $(shell find jetfarm -name '*.[ch]')
 
-.PHONY: help demo test test-vllm lint bench bench-vllm bench-gpu bench-latency bench-load bench-fleet chaos setup
+.PHONY: help demo test test-vllm lint bench bench-vllm bench-gpu bench-embed bench-latency bench-load bench-bulk bench-fleet chaos setup
 
 help:
 	@echo 'make demo           run a real model through a whole farm, and show the bill'
@@ -15,8 +16,10 @@ help:
 	@echo 'make bench          time the farm on the torch engine against vLLM'
 	@echo 'make bench-vllm     time the farm on vLLM against vLLM alone'
 	@echo 'make bench-gpu      time the torch engine on a GPU against transformers, and vLLM if it is installed'
+	@echo 'make bench-embed    time `jetfarm embed` against sentence-transformers'
 	@echo 'make bench-latency  time interactive jobs behind a bulk backlog'
 	@echo 'make bench-load     measure the overhead, memory and fairness of the farm itself'
+	@echo 'make bench-bulk     time jetfarm run on a million rows against the farm itself'
 	@echo 'make bench-fleet    simulate the dispatcher on up to 1,000 workers'
 	@echo 'make chaos          kill and freeze every part of a cluster under load, and check the promises'
 	@echo 'make setup          only create .venv and find nats-server'
@@ -25,7 +28,7 @@ demo: setup
 	$(BIN)/python examples/demo.py
 
 # Three at a time, since many tests spend theirs waiting for a lease or an outage to pass.
-test: setup $(TRITON)
+test: setup $(TRITON) $(SENTENCE_TRANSFORMERS)
 	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
 
 # In one process, so that the tests share their engines. Each takes long to start, and longer with no bytecode.
@@ -52,11 +55,17 @@ bench-gpu:
 	python3 -c 'import torch' 2>/dev/null || ! test -x $(BIN)/python || python=$(BIN)/python; \
 	$(or $(PYTHON),$$python) -m benchmarks.gpu $(ARGS)
 
+bench-embed: setup $(SENTENCE_TRANSFORMERS)
+	$(BIN)/python -m benchmarks.embed $(ARGS)
+
 bench-latency: setup
 	$(BIN)/python -m benchmarks.interactive $(ARGS)
 
 bench-load: setup
 	$(BIN)/python -m benchmarks.load $(ARGS)
+
+bench-bulk: setup
+	$(BIN)/python -m benchmarks.bulk $(ARGS)
 
 bench-fleet: setup
 	$(BIN)/python -m benchmarks.fleet $(ARGS)
@@ -79,6 +88,13 @@ $(TRITON): | $(INSTALLED)
 	test "$$(uname)" != Linux || $(BIN)/python -c 'import triton' 2>/dev/null || \
 		$(BIN)/python -m pip install --disable-pip-version-check --no-deps --upgrade --target $(@D) triton==3.9.0
 	@mkdir -p $(@D) && touch $@
+
+# The peer of the embedding tests and benchmark. It too gets a folder, because transformers imports scikit-learn and
+# scipy wherever it finds them. Its other dependencies are .venv's own, so pip must not bring another torch.
+$(SENTENCE_TRANSFORMERS): | $(INSTALLED)
+	$(BIN)/python -m pip install --disable-pip-version-check --upgrade --target $(@D) scikit-learn
+	$(BIN)/python -m pip install --disable-pip-version-check --upgrade --target $(@D) --no-deps sentence-transformers==6.3.0
+	@touch $@
 
 $(BIN)/pip:
 	@scripts/create-venv .venv $(PYTHON)

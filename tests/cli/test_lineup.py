@@ -124,7 +124,7 @@ def test_flags_override_the_config_and_arguments_are_json_or_text():
 
 
 def test_the_torch_engine_gets_the_quantisation_and_the_draft_model(monkeypatch):
-    monkeypatch.setattr("jetfarm.workers.engines.torch.engine.TorchEngine", lambda options: options)
+    monkeypatch.setattr("jetfarm.workers.engines.torch.engine.start_engine", lambda options: options)
     config = Config(models={"m": ModelSettings(quantize="int8", draft_model="small")})
     for flags, expected in (({}, ("int8", "small")), ({"quantize": "int4", "draft_model": "d"}, ("int4", "d"))):
         options = recipes.recipe(config, "m", EngineFlags(**flags)).load(config, None)

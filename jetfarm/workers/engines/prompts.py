@@ -119,12 +119,12 @@ class PromptBuilder:
         self.check_tokens(context, "The prompt")
         return ScorePrompt(context, choices)
 
-    def embedding(self, tenant: str, body: EmbedBody) -> list[list[int]]:
-        """Each input's tokens. A text stands between the tokenizer's special tokens; token ids go as they are."""
+    def embedding(self, tenant: str, body: EmbedBody, prefix: str = "") -> list[list[int]]:
+        """Each input's tokens. A text goes behind `prefix`, between the special tokens; token ids go as they are."""
         limit, inputs = self._bounds.context_tokens, []
         for index, given in enumerate(body.inputs):
             if isinstance(given, str):
-                own, whole = self._encode(tenant, given, f"Input {index}")
+                own, whole = self._encode(tenant, prefix + given, f"Input {index}")
                 tokens = self._encoder.opening + own + self._encoder.closing or self._stand_in()
             else:
                 tokens, whole = given, True
@@ -135,10 +135,18 @@ class PromptBuilder:
                         f"takes {limit:,}. Shorten it, or set `truncate` (--truncate) to cut it.",
                         "context_length_exceeded",
                     )
-                tokens = _without_middle(tokens, limit)
+                tokens = self._cut_to_embed(tokens, limit)
             self.check_tokens(tokens, f"Input {index}")
             inputs.append(tokens)
         return inputs
+
+    def _cut_to_embed(self, tokens: list[int], limit: int) -> list[int]:
+        """As sentence-transformers cuts: on the tokenizer's side, as a rule the end, sparing special tokens."""
+        if self._tokenizer.truncation_side == "left":
+            opening = self._encoder.opening if tokens[: len(self._encoder.opening)] == self._encoder.opening else []
+            return opening + tokens[len(tokens) - limit + len(opening) :]
+        closing = self._encoder.closing if tokens[-len(self._encoder.closing) :] == self._encoder.closing else []
+        return tokens[: limit - len(closing)] + closing
 
     def check_tokens(self, tokens: list[int], place: str) -> None:
         size = self._bounds.vocabulary_size

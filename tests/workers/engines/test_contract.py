@@ -13,7 +13,7 @@ from jetfarm.config import ProviderSettings
 from jetfarm.protocol.features import FEATURES
 from jetfarm.protocol.results import Choice
 from jetfarm.workers.engines.interface import EngineOptions
-from jetfarm.workers.engines.torch.engine import TorchEngine
+from jetfarm.workers.engines.torch.engine import TorchEngine, start_engine
 from jetfarm.workers.engines.upstream.engine import UpstreamEngine
 from tests.workers.engines.driving import ask, collect, join, request, run
 from tests.workers.engines.vllm_server import EMBEDDER, SLOTS, vllm_server
@@ -45,12 +45,15 @@ def engine(request, shared_model):
             yield started
 
 
-@pytest.fixture(scope="module", params=ON_VLLM)
+@pytest.fixture(scope="module", params=["torch", *ON_VLLM])
 def embedder(request):
     if request.param == "vllm":
         yield request.getfixturevalue("vllm_embedder")
-    else:
+    elif request.param == "upstream":
         with forwarding(EMBEDDER) as started:
+            yield started
+    else:
+        with contextlib.closing(start_engine(EngineOptions(EMBEDDER, slots=SLOTS))) as started:
             yield started
 
 
@@ -326,9 +329,18 @@ async def test_embeddings_are_those_of_sentence_transformers(embedder):
     assert many.last.prompt_tokens == sum(map(len, inputs))
 
 
+async def test_truncate_cuts_the_end_of_a_text_to_embed(embedder):
+    need(embedder, "truncate")
+    text = "A question. " + FOX * 40 + "The answer."
+    tokens = transformers.AutoTokenizer.from_pretrained(EMBEDDER).encode(text, truncation=True, max_length=256)
+    cut, expected = await run(embedder, request(input=text, truncate=True), request(input=tokens))
+    assert cut.last.embeddings == [pytest.approx(expected.last.embeddings[0], abs=1e-5)]
+    assert cut.last.prompt_tokens == 256
+
+
 async def test_an_embedder_refuses_what_it_cannot_do(embedder):
     assert embedder.capacity().kinds == ("embed",)
-    replies = await run(embedder, request(input=FOX * 40), request(input=FOX, dimensions=8), request(prompt=FOX))
+    replies = await run(embedder, request(input=FOX * 40), request(input=FOX, dimensions=385), request(prompt=FOX))
     assert [reply.last.error.code for reply in replies] == [
         "context_length_exceeded",
         "invalid_job",

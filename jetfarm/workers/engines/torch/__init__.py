@@ -1,1 +1,1 @@
-"""The built-in engine. `engine.TorchEngine` is the way in, and docs/engine.md is the manual."""
+"""The built-in engine. `engine.start_engine` is the way in, and docs/engine.md is the manual."""

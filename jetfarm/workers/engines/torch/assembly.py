@@ -43,7 +43,7 @@ class Parts:
 
 
 def assemble(options: EngineOptions) -> Parts:
-    _check(options)
+    check_options(options)
     hardware = choose_hardware(options)
     torch.set_num_threads(hardware.threads)
     checkpoint = Checkpoint(options.model)
@@ -88,7 +88,7 @@ def assemble(options: EngineOptions) -> Parts:
     return Parts(core, tokenizer, bounds, end_tokens, capacity, hardware.threads, kernel_seconds)
 
 
-def _check(options: EngineOptions) -> None:
+def check_options(options: EngineOptions) -> None:
     if options.speculation not in ("auto", "off"):
         raise Misconfigured(f"The speculation {options.speculation!r} is not one of: auto, off.")
     if options.slots < 1:

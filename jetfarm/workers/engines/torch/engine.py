@@ -6,6 +6,7 @@ An interactive job also rings the alarm, so that the step in progress looks at t
 """
 
 import atexit
+import contextlib
 import dataclasses
 import gc
 import logging
@@ -13,14 +14,22 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from jetfarm.errors import InvalidJob
 from jetfarm.protocol.bodies import EmbedBody, ScoreBody
 from jetfarm.workers.engines.detokenizer import Vocabulary
 from jetfarm.workers.engines.intake import Arrivals, Intake
-from jetfarm.workers.engines.interface import Capacity, EngineFailed, EngineOptions, Misconfigured, Output, Request
+from jetfarm.workers.engines.interface import (
+    Capacity,
+    Engine,
+    EngineFailed,
+    EngineOptions,
+    Misconfigured,
+    Output,
+    Request,
+)
 from jetfarm.workers.engines.outbox import Outbox
 from jetfarm.workers.engines.prompts import PromptBuilder
 from jetfarm.workers.engines.torch.job import Job, Report
@@ -37,7 +46,7 @@ _SWITCH_S = 0.001  # how long a step waits for the GIL when another thread is bu
 
 
 class TorchEngine:
-    """Implements `Engine`. The constructor blocks while it loads the model, and raises EngineFailed if it cannot."""
+    """Implements `Engine` for a model that generates. The constructor blocks and fails as `start_engine` does."""
 
     def __init__(self, options: EngineOptions) -> None:
         self._parts = _assemble(options)
@@ -58,7 +67,6 @@ class TorchEngine:
             self._post,
             whole_batches=False,
         )
-        sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_S))
         self._threads = [threading.Thread(target=self._run, name="jetfarm-engine", daemon=True), self._reporter.thread]
         for thread in self._threads:
             thread.start()
@@ -97,7 +105,8 @@ class TorchEngine:
         from jetfarm.workers.engines.torch.generation import GenerationJob
 
         if isinstance(request.body, EmbedBody):
-            raise InvalidJob("The torch engine does not embed. Serve the model with --engine vllm.", "unsupported_kind")
+            message = "This model generates, and does not embed. Use an embedding model, such as all-MiniLM-L6-v2."
+            raise InvalidJob(message, "unsupported_kind")
         if isinstance(request.body, ScoreBody):
             return ScoreJob(request, builder.scoring(request.tenant, request.body))
         for choice in request.resume:
@@ -154,18 +163,39 @@ class TorchEngine:
         self._reporter.put(reports, stepping=not scheduler.idle)
 
 
+def start_engine(options: EngineOptions) -> Engine:
+    """The engine that suits the model. Blocks while it loads, and raises EngineFailed if it cannot."""
+    with _starting(options):
+        from jetfarm.workers.engines.torch.assembly import check_options
+        from jetfarm.workers.engines.torch.embedding.assembly import assemble
+        from jetfarm.workers.engines.torch.embedding.engine import EmbeddingEngine
+        from jetfarm.workers.engines.torch.embedding.families import embeds
+        from jetfarm.workers.engines.torch.model_files import ModelFiles
+
+        check_options(options)
+        files = ModelFiles(options.model)
+        return EmbeddingEngine(assemble(options, files)) if embeds(files) else TorchEngine(options)
+
+
 def _assemble(options: EngineOptions) -> "Parts":
+    with _starting(options):
+        from jetfarm.workers.engines.torch.assembly import assemble
+
+        return assemble(options)
+
+
+@contextlib.contextmanager
+def _starting(options: EngineOptions) -> Iterator[None]:
     """Importing torch and transformers makes half a million objects that never die.
 
     Collecting among them would slow the start, and later stall a step now and then.
     """
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the model's
+    sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_S))
     first, collecting = "jetfarm.workers.engines.torch.assembly" not in sys.modules, gc.isenabled()
     gc.disable()
     try:
-        from jetfarm.workers.engines.torch.assembly import assemble
-
-        return assemble(options)
+        yield
     except EngineFailed:
         raise
     except Exception as error:  # a config can be wrong in more ways than can be foreseen

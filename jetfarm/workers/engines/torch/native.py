@@ -33,6 +33,9 @@ class Kind(enum.IntEnum):
     PICK = 7
     LOG_TOTAL = 8
     QUANTISE = 9
+    LINEAR_GELU = 10
+    LAYER_NORM = 11
+    SELF_ATTEND = 12
 
 
 class Format(enum.IntEnum):
@@ -43,9 +46,9 @@ class Format(enum.IntEnum):
 
 
 _WORK = {
-    **dict.fromkeys((Kind.LINEAR, Kind.LINEAR_ADD, Kind.LINEAR_GATED, Kind.QUANTISE), "products"),
-    **dict.fromkeys((Kind.STORE, Kind.COPY, Kind.ATTEND), "attention"),
-    Kind.NORM: "other",
+    **dict.fromkeys((Kind.LINEAR, Kind.LINEAR_ADD, Kind.LINEAR_GATED, Kind.LINEAR_GELU, Kind.QUANTISE), "products"),
+    **dict.fromkeys((Kind.STORE, Kind.COPY, Kind.ATTEND, Kind.SELF_ATTEND), "attention"),
+    **dict.fromkeys((Kind.NORM, Kind.LAYER_NORM), "other"),
 }  # the rest is sampling
 
 
@@ -83,7 +86,8 @@ class Op(_Arguments):
 class Step(_Arguments):
     _fields_ = (
         *_fields(c_int64, "rows reader_count task_queries copy_count longest heads kv_heads head_dim pages"),
-        *_fields(c_void_p, "positions slots tables readers copies cos sin temperatures noise_keys"),
+        *_fields(c_void_p, "positions slots tables readers copies cos sin temperatures noise_keys pieces"),
+        *_fields(c_int64, "piece_count"),
     )
 
 
@@ -150,17 +154,18 @@ class Kernels:
             spent[_WORK.get(kind, "sampling")] += self._spent_ns[kind] / 1e9
         return spent
 
-    def run(self, ops: OpList | Op, step: Step) -> None:
-        """Run ops in order, on every thread, without the GIL. An armed alarm is heard between any two tasks."""
+    def run(self, ops: OpList | Op, step: Step, threads: int | None = None) -> None:
+        """Run ops in order, on the threads, without the GIL. An armed alarm is heard between any two tasks."""
         array, count = (ops.array, len(ops.ops)) if isinstance(ops, OpList) else (ops, 1)
-        counters = ctypes.create_string_buffer(count * (self.threads + 1) * _COUNTER_BYTES)
+        threads = threads or self.threads
+        counters = ctypes.create_string_buffer(count * (threads + 1) * _COUNTER_BYTES)
         signals = ctypes.byref(self.alarm.signals) if self.alarm.armed else None
         while status := self._run(
             self._table,
             ctypes.byref(array),
             count,
             ctypes.byref(step),
-            self.threads,
+            threads,
             self._parallel,
             counters,
             signals,

@@ -62,6 +62,12 @@ class NativeLinear(PackedLinear):
     def stages(self, source: Tensor, target: Tensor, add: bool = False) -> list[Op]:
         return self._ops(source, self._store.quantised_rows(source) if self._form >= Format.INT8 else None, target, add)
 
+    def gelu_stages(self, source: Tensor, target: Tensor) -> list[Op]:
+        """With GELU applied, into a `target` of the kernels' dtype."""
+        ops = self.stages(source, target)
+        ops[-1].set(kind=Kind.LINEAR_GELU)
+        return ops
+
     def project(self, rows: Tensor, target: Tensor) -> None:
         between = None
         if self._form >= Format.INT8:

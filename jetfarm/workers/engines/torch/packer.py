@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from jetfarm.workers.engines.torch.hardware import Hardware
 from jetfarm.workers.engines.torch.linear import LibraryLinear, PackedLinear
@@ -33,6 +34,13 @@ class Packer:
     def pack(self, layers: Sequence[nn.Module], gated: bool = False, exact: bool = False) -> PackedLinear:
         """One layer whose outputs are those of all the layers. An `exact` one is never quantised."""
         return self._pack(layers, gated, None if exact else self._hardware.quantize, shared=False)
+
+    def pack_linears(self, model: nn.Module) -> None:
+        """Swap each of the model's linear layers for a packed one."""
+        for parent in list(model.modules()):
+            for name, child in list(parent.named_children()):
+                if isinstance(child, nn.Linear | Conv1D):
+                    setattr(parent, name, self.pack([child]))
 
     def pack_head(self, head: nn.Module, tied: bool) -> tuple[PackedLinear, nn.Module | None]:
         """The head, and where it has taken over tied weights, the plain embedding that reads them."""

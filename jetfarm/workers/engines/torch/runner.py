@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from jetfarm.workers.engines.torch.alarm import DEPTHS, Alarm
 from jetfarm.workers.engines.torch.attention import Attention, NativeAttention, ReferenceAttention, Shape
@@ -44,7 +43,7 @@ class Runner:
             self._decoder.layers = nn.ModuleList()  # lets the original weights go
         else:
             if self._device.type == "cpu":
-                _pack_linears(self._decoder, packer)
+                packer.pack_linears(self._decoder)
                 _convert_rest(self._decoder, hardware.dtype)
             self._add_safe_points()
         self.weight_bytes = packer.weight_bytes + sum(weight.nbytes for weight in self._decoder.parameters())
@@ -95,13 +94,6 @@ def _pack_experts(decoder: Any, packer: Packer, alarm: Alarm) -> None:
     for layer in decoder.layers:
         if hasattr(layer.mlp, "experts"):  # some layers may be dense
             layer.mlp = Experts(layer.mlp, packer, alarm)
-
-
-def _pack_linears(decoder: nn.Module, packer: Packer) -> None:
-    for parent in list(decoder.modules()):
-        for name, child in list(parent.named_children()):
-            if isinstance(child, nn.Linear | Conv1D):
-                setattr(parent, name, packer.pack([child]))
 
 
 def _convert_rest(decoder: Any, dtype: torch.dtype) -> None:

@@ -20,22 +20,9 @@ def cache_pages(
 ) -> int:
     """The size of the KV cache; on a card, its limit. Refuses what does not fit, before anything is loaded."""
     page_bytes = checkpoint.shape.page_bytes(hardware.cache_dtype)
-    available = memory.available_bytes(hardware.device)
+    name = options.model + " with its draft model" * bool(draft_bytes)
     weight_bytes = needed_bytes(checkpoint, hardware, parameters) + draft_bytes
-    room = available - weight_bytes - _WORKING_BYTES
-    if room < _FEWEST_PAGES * page_bytes:
-        advice = "Use a smaller model" + (", or --dtype bfloat16." if hardware.dtype == torch.float32 else ".")
-        raise Misconfigured(
-            f"{options.model}{' with its draft model' if draft_bytes else ''} "
-            f"needs {(weight_bytes + _WORKING_BYTES) / _GIB:,.1f} GiB of memory, "
-            f"and {available / _GIB:,.1f} GiB is free on the {hardware.device}. {advice}"
-        )
-    loaded_bytes = parameters * hardware.dtype.itemsize
-    if hardware.device.type != "cpu" and loaded_bytes > (host := memory.available_bytes(torch.device("cpu"))):
-        raise Misconfigured(
-            f"{options.model} passes through {loaded_bytes / _GIB:,.1f} GiB of main memory on its way to the GPU, "
-            f"and {host / _GIB:,.1f} GiB is free. Use a smaller model."
-        )
+    room = room_beside(name, hardware, weight_bytes, parameters * hardware.dtype.itemsize, _FEWEST_PAGES * page_bytes)
     if options.kv_cache_bytes is None:
         share = min(room // 2, _CPU_CACHE_BYTES) if hardware.device.type == "cpu" else room
         fullest: int = options.slots * pages_for(checkpoint.config.max_position_embeddings) + 1
@@ -46,6 +33,24 @@ def cache_pages(
             f"Give between {2 * page_bytes:,} and {room:,} bytes."
         )
     return options.kv_cache_bytes // page_bytes
+
+
+def room_beside(name: str, hardware: Hardware, weight_bytes: int, loaded_bytes: int, least_bytes: int = 0) -> int:
+    """The device's memory that a model will leave. Refuses one that leaves less than `least_bytes`."""
+    available = memory.available_bytes(hardware.device)
+    room = available - weight_bytes - _WORKING_BYTES
+    if room < least_bytes:
+        advice = "Use a smaller model" + (", or --dtype bfloat16." if hardware.dtype == torch.float32 else ".")
+        raise Misconfigured(
+            f"{name} needs {(weight_bytes + _WORKING_BYTES) / _GIB:,.1f} GiB of memory, "
+            f"and {available / _GIB:,.1f} GiB is free on the {hardware.device}. {advice}"
+        )
+    if hardware.device.type != "cpu" and loaded_bytes > (host := memory.available_bytes(torch.device("cpu"))):
+        raise Misconfigured(
+            f"{name} passes through {loaded_bytes / _GIB:,.1f} GiB of main memory on its way to the GPU, "
+            f"and {host / _GIB:,.1f} GiB is free. Use a smaller model."
+        )
+    return room
 
 
 def pages_that_fit(pages: int, exact: bool, spare_bytes: int, page_bytes: int) -> int:

@@ -117,6 +117,7 @@ INLINE void place_head(float *to, const float *from, const float *norm, const Op
 
 static size_t scratch_bytes(const Op *op, const Step *step) {
     if (op->kind == ATTEND) return attention_bytes(step);
+    if (op->kind == SELF_ATTEND) return self_attention_bytes(step);
     if (op->kind == QUANTISE) return rotated_inputs(op) * sizeof(float);
     return widens_panels(op, ceil_div(step->rows, TILE_ROWS)) ? op->inputs * PANEL * sizeof(float) : 0;
 }

@@ -16,6 +16,14 @@ INLINE void TYPED(finish_row)(const Op *op, const vec *from, int64_t row, int64_
         }
         return;
     }
+    if (op->kind == LINEAR_GELU) {
+        UNROLLED for (int j = 0; j < WIDTH; j++) {
+            int64_t column = panel * PANEL + j * LANES;
+            vec activated = gelu_of(sums[j], PER_WORD == 2);
+            TYPED(put)((STORED *)op->output + row * op->outputs + column, activated, op->outputs - column);
+        }
+        return;
+    }
     UNROLLED for (int j = 0; j < WIDTH; j++) {
         int64_t column = panel * PANEL + j * LANES, left = op->outputs - column;
         float *to = (float *)op->output + row * op->outputs + column;
@@ -61,7 +69,8 @@ INLINE int64_t TYPED(panel_depth)(const Op *op) {
 static void TYPED(linear)(const Op *op, const Step *step, int64_t task, int64_t stop, Scratch *scratch) {
     static void (*const by_format[])(int, Tile *) = {TYPED(stored_tile), narrow_tile, int8_tile, int4_tile};
     int64_t tiles = ceil_div(step->rows, TILE_ROWS), panels = TYPED(panel_count)(op), depth = TYPED(panel_depth)(op);
-    int64_t gated = op->kind == LINEAR_GATED, size = gated ? sizeof(STORED) : sizeof(float), columns = PANEL >> gated;
+    int64_t gated = op->kind == LINEAR_GATED, columns = PANEL >> gated;
+    int64_t size = gated || op->kind == LINEAR_GELU ? sizeof(STORED) : sizeof(float);
     Tile tile;
     tile.words = op->format >= INT8 ? quantised_words(op) : op->inputs / PER_WORD;
     tile.blocks = rotated_inputs(op) / BLOCK;

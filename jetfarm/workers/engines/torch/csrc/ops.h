@@ -40,6 +40,10 @@ enum Kind {
     PICK,         /* int32 output = each row's sampled token, or -1 where the logits are not numbers */
     LOG_TOTAL,    /* output = each row's log-sum-exp */
     QUANTISE,     /* output = each stored row, rotated and rounded to bytes */
+    LINEAR_GELU,  /* stored output = gelu(stored input x weight + bias) */
+    LAYER_NORM,   /* input = LayerNorm(input) * weight + bias in place, and stored output = the same */
+    SELF_ATTEND,  /* input is [q | k | v]: stored output = attention within each text, plus any bias, which is
+                   * [head][key - query], from 1 - window to window - 1 */
 };
 
 typedef struct {
@@ -61,6 +65,11 @@ typedef struct {
     int32_t source, target, tokens;
 } Copy;
 
+/* Some queries of the text that has `length` rows from `row` on. */
+typedef struct {
+    int32_t row, length, first_query, queries;
+} Piece;
+
 typedef struct {
     int64_t rows, reader_count, task_queries, copy_count, longest, heads, kv_heads, head_dim, pages;
     const int32_t *positions, *slots, *tables;
@@ -68,6 +77,8 @@ typedef struct {
     const Copy *copies;
     const float *cos, *sin, *temperatures;
     const uint64_t *noise_keys;
+    const Piece *pieces;
+    int64_t piece_count;
 } Step;
 
 /* Asks a run to stop between two tasks: now, or at a time on CLOCK_MONOTONIC. Zeros ask nothing. */

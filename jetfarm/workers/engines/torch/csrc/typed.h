@@ -40,15 +40,18 @@ INLINE void TYPED(accumulate)(const int rows, vec sums[TILE_ROWS][WIDTH], const 
 #include "cache.h"
 
 #include "attention.h"
+#include "encoder.h"
 #include "linear.h"
 
 static int64_t TYPED(count)(const Op *op, const Step *step) {
     switch (op->kind) {
     case NORM:
+    case LAYER_NORM:
     case QUANTISE:
     case STORE: return ceil_div(step->rows, TASK_ROWS);
     case COPY: return step->copy_count ? step->kv_heads : 0;
     case ATTEND: return step->kv_heads * attention_runs(step);
+    case SELF_ATTEND: return step->piece_count * step->heads;
     case PICK:
     case LOG_TOTAL: return step->rows;
     default: return ceil_div(step->rows, TILE_ROWS) * TYPED(panel_count)(op);
@@ -61,6 +64,9 @@ INLINE void TYPED(run_task)(const Op *op, const Step *step, int64_t task, void *
     case NORM:
         for (; row < end; row++) TYPED(norm)(op, row);
         break;
+    case LAYER_NORM:
+        for (; row < end; row++) TYPED(layer_norm)(op, row);
+        break;
     case STORE:
         for (; row < end; row++) TYPED(store_row)(op, step, row);
         break;
@@ -69,13 +75,14 @@ INLINE void TYPED(run_task)(const Op *op, const Step *step, int64_t task, void *
         break;
     case COPY: TYPED(copy_pages)(op, step, task); break;
     case ATTEND: TYPED(attend)(op, step, task, scratch); break;
+    case SELF_ATTEND: TYPED(self_attend)(op, step, task, scratch); break;
     case PICK: pick(op, step, task); break;
     case LOG_TOTAL: log_total(op, task); break;
     }
 }
 
 static void TYPED(run)(const Op *op, const Step *step, int64_t task, int64_t stop, Scratch *scratch) {
-    if (op->kind == LINEAR || op->kind == LINEAR_ADD || op->kind == LINEAR_GATED)
+    if (op->kind == LINEAR || op->kind == LINEAR_ADD || op->kind == LINEAR_GATED || op->kind == LINEAR_GELU)
         TYPED(linear)(op, step, task, stop, scratch);
     else
         for (; task < stop; task++) TYPED(run_task)(op, step, task, scratch->memory);

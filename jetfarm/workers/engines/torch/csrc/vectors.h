@@ -98,6 +98,14 @@ INLINE vec exp2_of(vec x, int rough) {
 #endif
 }
 
+/* x * Phi(x), to within 1e-7 and rounding. The polynomial is a minimax fit of log2 Phi(-a) for a from 0 to 6. */
+INLINE vec gelu_of(vec x, int rough) {
+    vec a = -larger(splat(-6), (vec)((uvec)x | 0x80000000));
+    vec high = -0.05341211f + a * (0.00808072053f + a * (-0.000769220997f + a * 3.30929727e-05f));
+    vec tail = exp2_of(-0.999993061f + a * (-1.1512017f + a * (-0.458770969f + a * high)), rough);
+    return larger(splat(0), x) - a * tail;
+}
+
 /* The natural logarithm of positive, normal numbers. */
 INLINE vec log_of(vec x) {
     ivec exponent = ((ivec)x - 0x3f3504f3) >> 23; /* leaves a mantissa between sqrt(1/2) and sqrt(2) */

@@ -1,0 +1,1 @@
+"""The torch engine for a model that embeds. docs/embeddings.md is the manual."""
