@@ -7,6 +7,7 @@ from jetfarm.ingest.compare.labels import Labels
 from jetfarm.ingest.compare.outputs import Output, Record
 from jetfarm.ingest.compare.pairing import paired
 from jetfarm.ingest.compare.tally import Pair, Report, Tally
+from jetfarm.ingest.tables.formats import flags_for
 from jetfarm.ingest.tables.opening import open_table
 from jetfarm.ingest.tables.rows import ReadOptions
 
@@ -23,7 +24,10 @@ def compare(
     options: ReadOptions | None = None,
 ) -> Report:
     options = options or ReadOptions()
-    with open_table(str(a), options) as table_a, open_table(str(b), options) as table_b:
+    with (
+        open_table(str(a), flags_for(str(a), options)) as table_a,
+        open_table(str(b), flags_for(str(b), options)) as table_b,
+    ):
         return _compare(Output(table_a, prefix), Output(table_b, prefix), labels, examples)
 
 

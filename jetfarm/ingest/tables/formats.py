@@ -1,7 +1,9 @@
 """Which format a file has, by its name and its first bytes."""
 
+import dataclasses
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from jetfarm.errors import BadInput
 from jetfarm.ingest.tables.rows import ReadOptions
@@ -80,6 +82,13 @@ def check_flags(kind: str, options: ReadOptions, name: str) -> None:
             raise BadInput(f"{name} is read as {kind}, to which {flag} does not apply. Drop it, or see --input-format.")
     if options.header_row is not None and options.header_row < 1:
         raise BadInput("--header-row counts from 1.")
+
+
+def flags_for(name: str, options: ReadOptions) -> ReadOptions:
+    """Without those that this file's extension rules out, for a command that reads files of two formats."""
+    kind = None if options.input_format else EXTENSIONS.get(extension(name))
+    unset: dict[str, Any] = {option: None for option, kinds in _FLAGS.items() if kind and kind not in kinds}
+    return dataclasses.replace(options, **unset)
 
 
 def check_part(name: str) -> None:
