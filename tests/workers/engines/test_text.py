@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from jetfarm.errors import InvalidJob
@@ -153,6 +154,24 @@ def test_a_missing_or_refusing_chat_template_fails_the_job(template, words):
     tokenizer.chat_template = template
     with pytest.raises(InvalidJob, match=words):
         builder(tokenizer).generation("t", ChatBody(messages=[Message("user", "Hello")]))
+
+
+def test_a_chat_is_scored_after_one_bos_with_the_space_that_its_template_puts_before_an_answer():
+    turn = "{% if m.role == 'user' %}<|start|>{{ m.content }}.{% else %} {{ m.content }}{% endif %}"
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=sentencepiece(), chat_template="<s>{% for m in messages %}" + turn + "{% endfor %}"
+    )
+    scored = builder(tokenizer).scoring("t", ScoreBody(messages=[Message("user", "a")], choices=["the", " ab"]))
+    pieces = [tokenizer.convert_ids_to_tokens(list(each)) for each in (scored.context, *scored.choices)]
+    assert pieces == [["<s>", "<|start|>", "a", "."], ["▁the"], ["▁ab"]]
+
+
+def test_a_choice_never_changes_a_chats_prompt_nor_loses_its_own_start():
+    tokenizer, chat = tiny_tokenizer(), [Message("user", "foot")]
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    scored = builder(tokenizer).scoring("t", ScoreBody(messages=chat, choices=["ball is", " is"]))
+    assert scored.context == builder(tokenizer).generation("t", ChatBody(messages=chat)).tokens
+    assert [tokenizer.decode(list(each)) for each in scored.choices] == ["ball is", " is"]
 
 
 def test_an_empty_prompt_needs_a_start_or_end_token():
