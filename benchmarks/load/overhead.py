@@ -50,17 +50,17 @@ async def time_chain(way: type[chain.Ordinary | chain.Tuned], jobs: int) -> Timi
         return await _timed(processes, way(client, SHAPE, jobs).run(), jobs)
 
 
-async def time_farm(jobs: int) -> Timing:
+async def time_farm(jobs: int, shape: Shape = SHAPE) -> Timing:
     async with deployment() as farm, jetfarm.connect(farm.processes.url) as client:
         await farm.add_worker()
-        timing = await _timed(farm.processes, _run(farm, client, jobs), jobs)
+        timing = await _timed(farm.processes, _run(farm, client, shape, jobs), jobs)
         (billed,) = bills.usage(farm.db, None)
-        if (billed.jobs, billed.completion_tokens) != (jobs, jobs * SHAPE.answer):
-            raise Failed(f"{jobs:,} jobs of {SHAPE.answer} tokens each were billed as {billed}.")
+        if (billed.jobs, billed.completion_tokens) != (jobs, jobs * shape.answer):
+            raise Failed(f"{jobs:,} jobs of {shape.answer} tokens each were billed as {billed}.")
         return timing
 
 
-async def _run(farm: Deployment, client: jetfarm.Farm, jobs: int) -> None:
+async def _run(farm: Deployment, client: jetfarm.Farm, shape: Shape, jobs: int) -> None:
     async def read() -> None:
         seen: set[str] = set()
         async with contextlib.aclosing(client.results()) as results:
@@ -71,7 +71,7 @@ async def _run(farm: Deployment, client: jetfarm.Farm, jobs: int) -> None:
                 if len(seen) == jobs:
                     return
 
-    await asyncio.gather(publish(client, SHAPE, range(jobs)), read())
+    await asyncio.gather(publish(client, shape, range(jobs)), read())
     await overview.wait_until_billed(farm.operator, MEASURE_S)
 
 
