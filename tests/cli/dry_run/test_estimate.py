@@ -77,7 +77,7 @@ async def test_tokens_cache_hits_and_cost_are_what_the_engine_charges():
         *({"prompt": f"Translate: {text}", "max_tokens": 1} for text in texts[:3]),
         chat("word " * 9000, max_tokens=1),
     ]
-    with contextlib.closing(start_engine(EngineOptions(MODEL, speculation="off", kv_cache_bytes=2**29))) as engine:
+    with contextlib.closing(start_engine(EngineOptions(MODEL, kv_cache_bytes=2**29, threads=1))) as engine:
         replies = await run(engine, *(request(**body) for body in bodies))
     usages = [Usage(each.last.prompt_tokens, each.last.cached_tokens, len(each.chunks)) for each in replies]
     found = look(bodies)
