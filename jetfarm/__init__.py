@@ -4,13 +4,16 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from jetfarm.errors import BrokerUnavailable, InvalidJob, JetfarmError, QueueFull, ResultsLost
+    from jetfarm.errors import BadInput, BrokerUnavailable, InvalidJob, JetfarmError, QueueFull, ResultsLost, RunStopped
     from jetfarm.ingest.blocking import BlockingFarm, BlockingJob, connect_blocking
+    from jetfarm.ingest.bulk.tally import Tally
     from jetfarm.ingest.client import Farm, connect
     from jetfarm.ingest.job import Job, JobFailed
+    from jetfarm.local import embed, run, score
     from jetfarm.protocol.results import Chunk, Result
 
 __all__ = [
+    "BadInput",
     "BlockingFarm",
     "BlockingJob",
     "BrokerUnavailable",
@@ -23,11 +26,24 @@ __all__ = [
     "QueueFull",
     "Result",
     "ResultsLost",
+    "RunStopped",
+    "Tally",
     "connect",
     "connect_blocking",
+    "embed",
+    "run",
+    "score",
 ]
 
-_MODULES = ("errors", "protocol.results", "ingest.job", "ingest.client", "ingest.blocking")
+_MODULES = (
+    "errors",
+    "protocol.results",
+    "ingest.job",
+    "ingest.client",
+    "ingest.blocking",
+    "ingest.bulk.tally",
+    "local",
+)
 
 
 def __getattr__(name: str) -> object:

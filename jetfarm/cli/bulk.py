@@ -1,104 +1,196 @@
-"""What `run` and `score` do: check the file, find a farm, show progress, and sum up."""
+"""What `run`, `score` and `embed` do: check the files, find a farm, see the run through, and write the output."""
 
-import asyncio
+import contextlib
+import dataclasses
 import json
+import os
 import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from jetfarm.cli import loop
+from jetfarm.cli import loop, summary
 from jetfarm.cli.engine_flags import EngineFlags
-from jetfarm.cli.farms import farm_for
+from jetfarm.cli.farms import farm_for, is_standing, require_standing
 from jetfarm.cli.place import Place
+from jetfarm.cli.progress import Display
+from jetfarm.cli.run_flags import RunFlags
 from jetfarm.cli.waiting import Waiting
-from jetfarm.errors import BadInput
-from jetfarm.ingest.bulk import jsonl
-from jetfarm.ingest.bulk.run import BulkRun, Tally
+from jetfarm.errors import BadInput, RunStopped
+from jetfarm.ingest.bulk.journal import open_journal
+from jetfarm.ingest.bulk.line import ask_about
+from jetfarm.ingest.bulk.run import BulkRun, Options
 from jetfarm.ingest.bulk.shapes import Shape
-from jetfarm.ingest.bulk.survey import Survey, survey
-from jetfarm.ingest.client import Farm
-from jetfarm.protocol.money import money_text
+from jetfarm.ingest.bulk.target import Target, check_writable, journal_path
+from jetfarm.ingest.bulk.template import Template
+from jetfarm.ingest.compare.labels import Labels
+from jetfarm.ingest.tables.opening import open_output, open_table, output_format
+from jetfarm.ingest.tables.rows import Output, ReadOptions, Table, WriteOptions
+from jetfarm.protocol.about import About
+from jetfarm.protocol.money import nanos_of
 from jetfarm.tasks import Tasks
 
 SOME_ROWS_FAILED = 3
-REDRAW_S = 0.2
-PLAIN_LINE_S = 10.0
 
 
-def check_paths(source: Path, output: Path, summary: Path | None) -> None:
-    jsonl.check_extension(source)
-    jsonl.check_extension(output)
-    written = [output, summary] if summary else [output]
-    if len({path.resolve() for path in (source, *written)}) <= len(written):
-        raise BadInput("The input, the output and the summary must be different files.")
-    for path in written:
-        jsonl.check_writable(path)
+def template_of(files: RunFlags) -> Template:
+    return Template("{prompt}" if files.prompt is None else files.prompt)
 
 
-def run_file(
-    place: Place,
-    tenant: str,
-    flags: EngineFlags,
-    source: Path,
-    output: Path,
-    shape: Shape,
-    summary: Path | None,
-    *,
-    local_only: bool,
-) -> int:
-    """Returns the exit status."""
-    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True, emoji=False)
-    found = survey(source, shape)
-    name, tally, seconds = None, Tally(), 0.0
+@dataclass
+class Command:
+    verb: str
+    files: RunFlags
+    place: Place
+    tenant: str
+    flags: EngineFlags
+    labels: Labels | None = None
 
-    async def through_a_farm() -> tuple[str, Tally, float]:
-        async with farm_for(place, tenant, found.models, flags, local_only=local_only) as farm:
-            run = BulkRun(farm, source, shape, local_only=local_only)
-            return run.name, run.tally, await _watch(farm, run, output, found, console)
+    def __post_init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True, emoji=False)
+        self._began_s = time.monotonic()
 
-    if found.rows:
-        name, tally, seconds = loop.run(through_a_farm())
-    else:
-        with jsonl.writing(output):
-            pass
-    if summary:
-        counts = {key: value for key, value in vars(tally).items() if key not in ("errors", "cost_nanos")}
-        rest = {"resumed": 0, "cost": money_text(tally.cost_nanos), "seconds": round(seconds, 3), "run": name}
-        summary.write_text(json.dumps(counts | rest, indent=2) + "\n")
-    for error in tally.errors:
-        console.print(error)
-    console.print(
-        f"Wrote {tally.rows:,} rows to {output} in {seconds:.1f} s; {tally.failed:,} failed. "
-        f"Tokens: {tally.prompt_tokens:,} prompt ({tally.cached_tokens:,} cached), "
-        f"{tally.completion_tokens:,} completion. Cost: {money_text(tally.cost_nanos)}."
-    )
-    return SOME_ROWS_FAILED if tally.failed else 0
+    def carry_out(self, wanted: Sequence[str], shape_for: Callable[[Table], Shape]) -> int:
+        """Returns the exit status. `wanted` are the columns that it reads."""
+        files, options, written = self.files, self._options(), self._checked_paths()
+        reading = ReadOptions(
+            input_format=files.input_format,
+            encoding=files.encoding,
+            delimiter=files.delimiter,
+            header_row=files.header_row,
+            sheet=files.sheet,
+            wanted=tuple(wanted),
+        )
+        journal = journal_path(files.output) if files.output else None
+        with contextlib.ExitStack() as stack:
+            table = stack.enter_context(open_table(files.source, reading, exclude=written))
+            if any(_is_same(read, path) for read in table.paths for path in written):
+                raise BadInput("The input, the output and the summary must be different files.")
+            shape = shape_for(table)
+            opened = stack.enter_context(open_journal(None if files.dry_run and not _exists(journal) else journal))
+            run = BulkRun(table, shape, opened, options)
+            guard = WriteOptions(formula_guard=not files.no_formula_guard)
+            output = open_output(files.output, shape.repeated(table), shape.added, guard) if files.output else None
+            if files.dry_run or not (files.output and output):
+                return loop.run(self._dry_run(run, output))
+            target = Target(files.output, opened, self._origin(files.output), overwrite=files.overwrite)
+            return loop.run(self._run(run, output, target, Path(table.name).stem))
 
+    def _options(self) -> Options:
+        files = self.files
+        if files.detach and not files.dry_run:
+            require_standing(self.place)
+        if files.restart and files.retry_failed:
+            raise BadInput("--restart runs every row again, and --retry-failed only some. Pass one of them.")
+        return Options(
+            truncate=files.truncate,
+            local_only=files.local_only,
+            limit=files.limit,
+            max_cost_nanos=None if files.max_cost is None else nanos_of(files.max_cost, "--max-cost"),
+            retry_failed=files.retry_failed,
+            restart=files.restart,
+            detach=files.detach,
+            labels=self.labels,
+        )
 
-async def _watch(farm: Farm, run: BulkRun, output: Path, found: Survey, console: Console) -> float:
-    """Returns the seconds from when a worker was ready until the output was complete."""
-    began_s = time.monotonic()
-    waiting = Waiting(farm, found.models, console.print)
-    await waiting.ask()
-    columns = (BarColumn(), MofNCompleteColumn(), TextColumn("rows, {task.description}"), TimeRemainingColumn())
-    with Progress(
-        *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
-    ) as bar:
-        async with Tasks() as tasks:
-            tasks.spawn(waiting.keep_asking())
-            tasks.spawn(_show(bar, console, run.tally, found.rows))
-            await run.to(output)
-            return time.monotonic() - (waiting.moving_since_s or began_s)
+    def _checked_paths(self) -> list[Path]:
+        output, summary_path = self.files.output, self.files.summary
+        if output is None and not self.files.dry_run:
+            raise BadInput("Name the output with -o.")
+        if output:
+            output_format(output)
+            check_writable(output)
+        if summary_path and not summary_path.is_char_device() and not summary_path.is_fifo():
+            check_writable(summary_path)
+        if output and summary_path and any(_is_same(summary_path, each) for each in (output, journal_path(output))):
+            raise BadInput("The input, the output and the summary must be different files.")
+        return [path for path in (output, summary_path) if path]
 
-
-async def _show(bar: Progress, console: Console, tally: Tally, rows: int) -> None:
-    task = bar.add_task("", total=rows)
-    while True:
-        await asyncio.sleep(REDRAW_S if console.is_terminal else PLAIN_LINE_S)
-        note = f"{tally.failed:,} failed, cost {money_text(tally.cost_nanos)}"
-        if console.is_terminal:
-            bar.update(task, completed=tally.rows, description=note, refresh=True)
+    def _origin(self, output: Path) -> str:
+        """The same from any folder, and after both files have moved together."""
+        source = self.files.source
+        if source == "-" or source.startswith(("/dev/", "/proc/")):
+            source = "-"
+        elif "://" in source:
+            source = source.partition("?")[0]  # a signed URL is new each time
         else:
-            console.print(f"{tally.rows:,}/{rows:,} rows, {note}")
+            source = os.path.relpath(os.path.realpath(source), os.path.realpath(output.parent))
+        return f"{self.verb} {source}"
+
+    async def _run(self, run: BulkRun, output: Output, target: Target, stem: str) -> int:
+        def write() -> None:
+            with target.writing() as file, output.writing(file) as write_row:
+                for row, values in run.rows():
+                    write_row(row, values)
+
+        async with contextlib.AsyncExitStack() as stack:
+            display = stack.enter_context(Display(self._console, run))
+            tasks = await stack.enter_async_context(Tasks())
+            tasks.spawn(display.keep_showing())
+            await run.aside(lambda: run.survey(output.note))
+            if run.has_jobs and not await self._through_a_farm(run, stack, stem):
+                display.close()
+                print(run.tally.run)
+                self._sum_up(run, "detached", summary.detached(run.tally))
+                return 0
+            await run.aside(write)
+            display.close()
+            self._sum_up(run, "done", summary.closing(run.tally, self.files.output, time.monotonic() - self._began_s))
+        return SOME_ROWS_FAILED if run.tally.failed else 0
+
+    async def _through_a_farm(self, run: BulkRun, stack: contextlib.AsyncExitStack, stem: str) -> bool:
+        """The farm stays until `stack` closes, so that the output does not wait for it to stop."""
+        was_standing = is_standing(self.place)
+        finding = farm_for(self.place, self.tenant, run.models, self.flags, local_only=self.files.local_only)
+        farm = await stack.enter_async_context(finding)
+        waiting = Waiting(farm, run.models, self._console.print)
+        await waiting.ask()
+        # The clock runs from when a worker is ready, which on a standing farm may be before the input was read.
+        was_ready = was_standing and waiting.moving_since_s is not None
+        try:
+            async with Tasks() as tasks:
+                tasks.spawn(waiting.keep_asking())
+                try:
+                    return await run.through(farm, stem)
+                finally:
+                    self._began_s = self._began_s if was_ready else waiting.moving_since_s or time.monotonic()
+        except RunStopped:
+            self._sum_up(run, "stopped", [summary.spent(run.tally)])
+            raise
+
+    def _sum_up(self, run: BulkRun, status: summary.Status, lines: Sequence[str]) -> None:
+        self._write_summary(summary.fields(run.tally, status, time.monotonic() - self._began_s))
+        for line in lines:
+            self._console.print(line)
+
+    def _write_summary(self, fields: Mapping[str, object]) -> None:
+        if self.files.summary:
+            self.files.summary.write_text(json.dumps(fields, indent=2) + "\n")
+
+    async def _dry_run(self, run: BulkRun, output: Output | None) -> int:
+        from jetfarm.cli import dry_run
+
+        with Display(self._console, run) as display:
+            async with Tasks() as tasks:
+                tasks.spawn(display.keep_showing())
+                await run.aside(lambda: run.survey(output.note) if output else run.survey())
+        abouts: Mapping[str, About] = {}
+        if run.models and is_standing(self.place):
+            async with self.place.farm(self.tenant) as farm:
+                abouts = await ask_about(farm, run.models)
+        config = self.place.settings()
+        models = {name: dry_run.facts_of(name, config, self.flags, abouts.get(name)) for name in run.models}
+        found = await run.aside(lambda: dry_run.estimate(run.preview(self.tenant, abouts), models))
+        self._write_summary(dataclasses.asdict(found))
+        print("\n".join(dry_run.describe(found)))
+        return 0
+
+
+def _exists(path: Path | None) -> bool:
+    return path is not None and path.exists()
+
+
+def _is_same(a: Path, b: Path) -> bool:
+    return a.samefile(b) if a.exists() and b.exists() else a.resolve() == b.resolve()

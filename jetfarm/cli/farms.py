@@ -78,6 +78,11 @@ def is_standing(place: Place) -> bool:
     return bool(place.nats or (running and not running.private))
 
 
+def require_standing(place: Place) -> None:
+    if not is_standing(place):
+        raise BadInput("--detach needs a farm that keeps running. Start one with `jetfarm up`, or pass --nats URL.")
+
+
 @contextlib.asynccontextmanager
 async def farm_for(
     place: Place, tenant: str, models: Sequence[str], flags: EngineFlags, *, local_only: bool, one_job: bool = False

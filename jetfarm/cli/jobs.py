@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jetfarm.cli.engine_flags import EngineFlags
-from jetfarm.cli.farms import farm_for, is_standing
+from jetfarm.cli.farms import farm_for, require_standing
 from jetfarm.cli.place import Place
 from jetfarm.cli.waiting import Waiting
 from jetfarm.errors import BadInput, JetfarmError
@@ -25,8 +25,8 @@ def _say(text: str) -> None:
 async def submit(
     place: Place, tenant: str, flags: EngineFlags, model: str, arguments: Mapping[str, Any], *, detach: bool
 ) -> None:
-    if detach and not is_standing(place):
-        raise BadInput("--detach needs a farm that keeps running. Start one with `jetfarm up`, or pass --nats URL.")
+    if detach:
+        require_standing(place)
     # Before a private farm spends its time loading the model.
     identify({"run": arguments["run"], "id": "-" if arguments["id"] is None else arguments["id"]})
     checked_body(model, "chat", {"messages": arguments["messages"], "seed": arguments["seed"]})

@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 import typer
 
-from jetfarm.cli.commands import deployment, farm, files, jobs
+from jetfarm.cli.commands import deployment, farm, files, jobs, runs
 from jetfarm.cli.engine_flags import EngineFlags
 from jetfarm.cli.groups import with_groups
 from jetfarm.cli.place import Place
+from jetfarm.cli.run_flags import RunFlags
 
 app = typer.Typer(
     help="A batch inference farm on NATS JetStream: one result and one bill for every job.",
@@ -20,8 +21,9 @@ app = typer.Typer(
 PANELS: dict[str, tuple[Callable[..., None], ...]] = {
     "Use a farm": (
         farm.up,
-        files.run,
-        files.score,
+        runs.run,
+        runs.score,
+        runs.embed,
         files.compare,
         jobs.submit,
         jobs.results,
@@ -40,4 +42,4 @@ PANELS: dict[str, tuple[Callable[..., None], ...]] = {
 }
 for panel, commands in PANELS.items():
     for command in commands:
-        app.command(rich_help_panel=panel)(with_groups(command, Place, EngineFlags))
+        app.command(rich_help_panel=panel)(with_groups(command, Place, EngineFlags, RunFlags))

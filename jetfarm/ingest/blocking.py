@@ -119,6 +119,15 @@ class BlockingFarm:
             accepted += self._loop.wait(self._farm._submit_from(len(accepted), some, in_flight, shared))
         return [BlockingJob(self._loop, job) for job in accepted]
 
+    def run(self, data: object, **keywords: Any) -> Any:
+        return self._loop.wait(self._farm.run(data, **keywords))
+
+    def score(self, data: object, **keywords: Any) -> Any:
+        return self._loop.wait(self._farm.score(data, **keywords))
+
+    def embed(self, data: object, **keywords: Any) -> Any:
+        return self._loop.wait(self._farm.embed(data, **keywords))
+
     def job(self, id: str, *, run: str = "") -> BlockingJob:
         return BlockingJob(self._loop, self._farm.job(id, run=run))
 

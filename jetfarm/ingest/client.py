@@ -1,6 +1,7 @@
 """The SDK: publish jobs, follow them, and subscribe to results."""
 
 import asyncio
+import contextlib
 import functools
 import itertools
 import os
@@ -8,7 +9,7 @@ import secrets
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import msgspec
 
@@ -32,6 +33,9 @@ from jetfarm.protocol.subjects import (
     run_hash,
 )
 from jetfarm.tasks import Tasks
+
+if TYPE_CHECKING:
+    from jetfarm.ingest.bulk.frames import EmbedKeywords, RunKeywords, ScoreKeywords, Verb
 
 DEFAULT_URL = "nats://127.0.0.1:4222"
 
@@ -222,6 +226,28 @@ class Farm:
             position = min(refused)
             raise InvalidJob(f"jobs[{first + position}]: {refused[position]}", refused[position].code)
         return [accepted[position] for position in range(len(accepted))]
+
+    async def run(self, data: object, **keywords: "Unpack[RunKeywords]") -> Any:
+        """Generate an answer for each row, and return the data with the new columns.
+
+        `data` is a list of dicts, a pandas or Polars frame, an Arrow table or a Hugging Face Dataset. The keywords are
+        the flags of `jetfarm run`: docs/sdk.md lists them. A row that fails has its `error`, and raises nothing.
+        """
+        return await self._over("run", data, keywords)
+
+    async def score(self, data: object, **keywords: "Unpack[ScoreKeywords]") -> Any:
+        """As `run`, but score each row's choices."""
+        return await self._over("score", data, keywords)
+
+    async def embed(self, data: object, **keywords: "Unpack[EmbedKeywords]") -> Any:
+        """As `run`, but embed each row's text."""
+        return await self._over("embed", data, keywords)
+
+    async def _over(self, verb: "Verb", data: object, keywords: Mapping[str, object]) -> Any:
+        from jetfarm.ingest.bulk.frames import run_frame
+
+        self._open()
+        return await run_frame(verb, data, keywords, lambda *_: contextlib.nullcontext(self))
 
     def job(self, id: str, *, run: str = "") -> Job:
         """A handle on a job that was submitted earlier, or elsewhere."""

@@ -1,25 +1,39 @@
 """A result in the shape of OpenAI's response to the same request."""
 
 import itertools
+from collections.abc import Sequence
 
-from jetfarm.protocol.results import Choice, Result, TokenLogprob
-from jetfarm.protocol.subjects import job_key
+from jetfarm.protocol.money import Usage
+from jetfarm.protocol.results import Choice, TokenLogprob
+from jetfarm.protocol.subjects import short_hash
 
 
-def response_body(result: Result) -> dict[str, object]:
-    chat, usage = result.kind == "chat", result.usage
+def response_body(
+    kind: str, name: str, model: str, created_s: int, choices: Sequence[Choice], usage: Usage
+) -> dict[str, object]:
+    """`name` is unique to the job."""
+    chat = kind == "chat"
     return {
-        "id": f"{'chatcmpl' if chat else 'cmpl'}-{job_key(result.tenant, result.run, result.id)}",
+        "id": f"{'chatcmpl' if chat else 'cmpl'}-{short_hash(name)}",
         "object": "chat.completion" if chat else "text_completion",
-        "created": result.finished_ns // 10**9,
-        "model": result.model,
-        "choices": [(_chat_choice if chat else _completion_choice)(choice) for choice in result.choices],
+        "created": created_s,
+        "model": model,
+        "choices": [(_chat_choice if chat else _completion_choice)(choice) for choice in choices],
         "usage": {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.total_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         },
+    }
+
+
+def embeddings_body(model: str, vectors: Sequence[Sequence[float]], usage: Usage) -> dict[str, object]:
+    return {
+        "object": "list",
+        "data": [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(vectors)],
+        "model": model,
+        "usage": {"prompt_tokens": usage.prompt_tokens, "total_tokens": usage.total_tokens},
     }
 
 

@@ -4,8 +4,11 @@ from decimal import Decimal
 
 import msgspec
 
+from jetfarm.errors import BadInput
+
 NANOS = 10**9
 MILLION = 10**6
+MOST_AMOUNT = 10**9
 
 
 class Usage(msgspec.Struct, frozen=True):
@@ -41,6 +44,16 @@ def money_text(nanos: int) -> str:
     """`1500000` gives `0.0015`: exact, and never in exponent form."""
     whole, fraction = divmod(nanos, NANOS)
     return f"{whole}.{fraction:09d}".rstrip("0").rstrip(".")
+
+
+def nanos_of(amount: Decimal | float | str, name: str) -> int:
+    """Rounded down. `name` is the amount's, for the error."""
+    try:
+        if 0 <= (exact := Decimal(str(amount))) < MOST_AMOUNT:
+            return int(exact * NANOS)
+    except ArithmeticError:
+        pass
+    raise BadInput(f"{name} takes an amount such as 2.50, in the currency of the prices, not {str(amount)[:40]!r}.")
 
 
 def money(nanos: int) -> Decimal:

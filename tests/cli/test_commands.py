@@ -116,7 +116,10 @@ def test_an_unreachable_broker_gets_one_line(cli, command):
     ("arguments", "cause"),
     [
         (["run", "missing.jsonl", "-o", "out.jsonl", "--model=m"], "missing.jsonl: No such file"),
-        (["run", "in.jsonl", "-o", "out.csv", "--model=m"], "only JSON Lines"),
+        (["run", "in.jsonl", "-o", "out.doc", "--model=m"], "extension"),
+        (["run", "in.jsonl", "--model=m"], "-o"),
+        (["run", "in.jsonl", "-o", "out.jsonl", "--model=m", "--detach"], "jetfarm up"),
+        (["run", "in.jsonl", "-o", "out.jsonl", "--model=m", "--max-cost=$5"], "--max-cost takes an amount"),
         (["run", "in.jsonl", "-o", "in.jsonl", "--model=m"], "different files"),
         (["run", "in.jsonl", "-o", "nowhere/out.jsonl", "--model=m"], "does not exist"),
         (["run", "in.jsonl", "-o", "out.jsonl"], "--model"),
@@ -155,7 +158,7 @@ def test_compare_reads_what_run_and_score_wrote(standing, tiny_model):
         ("score", ["score", "a.jsonl", "--choices= fox, dog"], ["--choices= fox, dog"], 1),
         ("batch", ["run", "b.jsonl", "--max-tokens=3"], [], 0),
     ):
-        standing(*command, "--model", tiny_model, "-o", "compared.jsonl", status=3 * failed)
+        standing(*command, "--model", tiny_model, "-o", "compared.jsonl", "--overwrite", status=3 * failed)
         report = json.loads(standing("compare", "compared.jsonl", "compared.jsonl", "--json", *options).stdout)
         assert (report["kind"], report["agreeing"], report["errors_b"]["count"]) == (kind, 1, failed)
         assert bool(report["accuracy"]) == (kind != "batch")

@@ -1,121 +1,324 @@
-"""One run: publish a file's rows, and write their results in input order, in bounded memory."""
+"""One try at a run: plan the table's jobs, see them through a farm, and give the rows back in order."""
 
 import asyncio
 import contextlib
-import secrets
-from collections import OrderedDict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+import itertools
+import logging
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import TYPE_CHECKING, Literal, TypeVar
 
-from jetfarm.errors import BadInput, InvalidJob, JetfarmError
-from jetfarm.ingest.bulk import jsonl
-from jetfarm.ingest.bulk.jsonl import Row
-from jetfarm.ingest.bulk.shapes import Shape
-from jetfarm.ingest.client import Farm
-from jetfarm.protocol.results import Error, Result
-from jetfarm.tasks import Tasks
+from jetfarm.broker.results import Cursor
+from jetfarm.errors import BadInput, InvalidJob, JetfarmError, RunStopped
+from jetfarm.ingest.bulk.answers import Outcome, outcome_of
+from jetfarm.ingest.bulk.columns import ColumnCheck
+from jetfarm.ingest.bulk.exchange import Exchange, Terms
+from jetfarm.ingest.bulk.journal import Journal, number_of
+from jetfarm.ingest.bulk.line import Line
+from jetfarm.ingest.bulk.plan import Asked, Plan
+from jetfarm.ingest.bulk.planned import Order, Planned, Preview
+from jetfarm.ingest.bulk.reuse import Editions, Reuse, Try, changed_models, with_known_editions
+from jetfarm.ingest.bulk.shapes import ScoreTable, Shape
+from jetfarm.ingest.bulk.tally import Tally, charge, placed
+from jetfarm.ingest.compare.labels import Labels
+from jetfarm.ingest.tables.rows import Row, Table
+from jetfarm.protocol import limits
+from jetfarm.protocol.about import About
+from jetfarm.protocol.money import Price
+from jetfarm.protocol.results import Error
 
-AHEAD_ROWS = 20_000  # published but not yet written; a slow row holds back the output, and at last the input
-AHEAD_BYTES = 256 * 1024 * 1024
-PUBLISHING = 256
-ERRORS_KEPT = 3
+if TYPE_CHECKING:
+    from jetfarm.ingest.client import Farm
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+MOST_MODELS = 64
+ROWS_SHOWN = 3
+CANCELLED_BY_ID = 64  # for more, the whole run is cancelled, and the jobs that are still wanted go again
+CANCEL_S = 2.0
 
 
-@dataclass
-class Tally:
-    """Counts rows as they end, which may be before their turn to be written."""
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    truncate: bool = False
+    local_only: bool = False
+    limit: int | None = None
+    max_cost_nanos: int | None = None
+    retry_failed: bool = False
+    restart: bool = False
+    detach: bool = False
+    labels: Labels | None = None
 
-    rows: int = 0
-    failed: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    completion_tokens: int = 0
-    cost_nanos: int = 0
-    errors: list[str] = field(default_factory=list)  # the first few
+    def __post_init__(self) -> None:
+        if self.limit is not None and not (isinstance(self.limit, Integral) and self.limit > 0):
+            raise BadInput(f"--limit takes a whole number above 0, not {self.limit!r}.")
 
 
 class BulkRun:
-    def __init__(self, farm: Farm, source: Path, shape: Shape, *, local_only: bool = False) -> None:
-        # New each time, so that no result of an earlier input is taken for a row of this one.
-        self.name = f"{''.join(filter(str.isprintable, source.stem))[:40]}-{secrets.token_hex(6)}"
-        self.tally = Tally()
-        self._farm = farm
-        self._source = source
-        self._shape = shape
-        self._local_only = local_only
-        self._open: OrderedDict[str, Row] = OrderedDict()  # in input order
-        self._outputs: dict[str, Mapping[str, object]] = {}
-        self._open_bytes = 0
-        self._written = asyncio.Event()
-        self._write: Callable[[Mapping[str, object]], object] = lambda _: None
+    """Call `survey`, then `through`, then `rows`. The first and the last block, and `aside` runs them in a thread."""
 
-    async def to(self, output: Path) -> None:
-        """If it is interrupted or fails, it cancels the run's jobs, since nobody would collect them."""
+    def __init__(self, table: Table, shape: Shape, journal: Journal, options: Options) -> None:
+        self.tally = Tally()
+        self.stage: Literal["reading", "sorting", "starting", "resuming", "running", "writing"] = "reading"
+        self.rows_written = 0
+        self.models: list[str] = []
+        self._table = table
+        self._shape = shape
+        self._journal = journal
+        self._options = options
+        self._plan = Plan(journal, shape)
+        self._unfit = 0
+        self._faults: list[str] = []
+        self._first: list[Planned] = []
+        self._halted = threading.Event()
+
+    @property
+    def has_jobs(self) -> bool:
+        return bool(self._plan.jobs)
+
+    async def aside(self, work: Callable[[], T]) -> T:
+        """If this is cancelled, the thread has let go of the journal before it raises."""
+        thread = asyncio.ensure_future(asyncio.to_thread(work))
         try:
-            with jsonl.writing(output) as self._write:
-                async with Tasks() as tasks:
-                    tasks.spawn(self._collect())
-                    await self._publish(tasks)
-                    await self._until(lambda: not self._open)
-        except BaseException:
-            with contextlib.suppress(JetfarmError, TimeoutError):
-                await asyncio.wait_for(self._farm.cancel(run=self.name), 2)
+            return await asyncio.shield(thread)
+        except asyncio.CancelledError:
+            self._halted.set()
+            while not thread.done():
+                self._journal.db.interrupt()
+                await asyncio.wait([thread], timeout=0.02)
+            thread.exception()
             raise
 
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
-            self._written.clear()
-            await self._written.wait()
+    def survey(self, note: Callable[[Row], None] = lambda _: None) -> None:
+        """Read the table once, and refuse a mistake in the whole of it before any row is paid for."""
+        table, plan, tally = self._table, self._plan, self.tally
+        labels, shape = self._options.labels, self._shape
+        needs = [*shape.needs, *([labels.name] if labels else [])]
+        columns = ColumnCheck(table, needs, [each.name for each in shape.added if shape.repeated(table) is table])
+        with self._journal.writing():
+            plan.add(self._asked(columns, note))
+            columns.finish()
+            self.stage = "sorting"
+            if repeated := plan.repeated_name():
+                name, part, first, second = repeated
+                lines = f"{part or table.name}, lines {first:,} and {second:,}"
+                raise BadInput(f"{lines}: both have the custom_id {name[:80]!r}. Each must be unique.")
+            plan.arrange()
+        if tally.rows and not plan.jobs:
+            raise BadInput(f"{self._faults[0]}{' No other row can be run either.' * (tally.rows > 1)}")
+        tally.done = tally.failed = self._unfit
+        tally.duplicates = tally.rows - self._unfit - plan.jobs
+        self.stage = "starting"
 
-    async def _publish(self, tasks: Tasks) -> None:
-        room = asyncio.Semaphore(PUBLISHING)
-        for row in jsonl.read_rows(self._source):
-            await self._until(lambda: len(self._open) < AHEAD_ROWS and self._open_bytes < AHEAD_BYTES)
-            await room.acquire()
-            job_id = f"line-{row.line}"
-            self._open[job_id] = row
-            self._open_bytes += _size(row)
-            tasks.spawn(self._submit(job_id, row)).add_done_callback(lambda _: room.release())
+    def _table_rows(self) -> Iterator[Row]:
+        for row in itertools.islice(self._table.rows(), self._options.limit):
+            if self._halted.is_set():
+                raise RunStopped("The run was interrupted.")
+            yield row
 
-    async def _submit(self, job_id: str, row: Row) -> None:
+    def _asked(self, columns: ColumnCheck, note: Callable[[Row], None]) -> Iterator[Asked]:
+        shape, tally = self._shape, self.tally
+        for number, row in enumerate(self._table_rows()):
+            tally.rows += 1
+            columns.note(row)
+            note(shape.kept(row))
+            question, name = self._question(row), shape.unique_name(row)
+            if isinstance(question, Error):
+                self._unfit += 1
+                if len(self._faults) < ROWS_SHOWN:
+                    self._faults.append(f"{self._table.place(row)}: {question.message}")
+                if name is not None:
+                    yield Asked(number, None, row.line, row.part, name)
+                continue
+            if (model := shape.model(question)) not in self.models:
+                self.models.append(model)
+                if len(self.models) > MOST_MODELS:
+                    raise BadInput(f"{self._table.place(row)}: the file names more than {MOST_MODELS} models.")
+            if len(self._first) < ROWS_SHOWN:
+                self._first.append(Planned(self._order(question), self._table.place(row), number, 1))
+            self._right_choices(row, question)
+            yield Asked(number, question, row.line, row.part, name)
+
+    def _question(self, row: Row) -> bytes | Error:
+        if row.fault:
+            return Error("invalid_row", row.fault)
         try:
-            if row.fault:
-                raise BadInput(row.fault)
-            arguments = self._shape.job(row)
-            model = self._shape.model(row)
-            await self._farm.submit(
-                model=model, id=job_id, run=self.name, priority="bulk", local_only=self._local_only, **arguments
-            )
+            question = self._shape.question(row)
         except BadInput as error:
-            self._end(job_id, Error(error.code if isinstance(error, InvalidJob) else "invalid_row", str(error)))
+            return Error(error.code if isinstance(error, InvalidJob) else "invalid_row", str(error))
+        if len(question) > 2 * limits.BODY_BYTES + limits.INLINE_BYTES:  # a Batch line's prompt stands in it twice
+            return Error("too_large", f"The prompt is over the limit of {limits.BODY_BYTES:,} bytes.")
+        return question
 
-    async def _collect(self) -> None:
-        async with contextlib.aclosing(self._farm.results(self.name)) as results:
-            async for result in results:
-                if result.id not in self._open or result.id in self._outputs:
-                    continue
-                self.tally.prompt_tokens += result.usage.prompt_tokens
-                self.tally.cached_tokens += result.usage.cached_tokens
-                self.tally.completion_tokens += result.usage.completion_tokens
-                self.tally.cost_nanos += result.cost_nanos
-                cancelled = Error("cancelled", "The job was cancelled.") if result.status == "cancelled" else None
-                self._end(result.id, result.error or cancelled or result)
+    def _order(self, question: bytes) -> Order:
+        order = self._shape.order(question)
+        if self._options.truncate:
+            order.fields["truncate"] = True
+        return order
 
-    def _end(self, job_id: str, outcome: Result | Error) -> None:
-        row = self._open[job_id]
-        self.tally.rows += 1
-        if isinstance(outcome, Error):
-            outcome = Error(outcome.code, f"{self._source.name}, line {row.line:,}: {outcome.message}")
-            self.tally.failed += 1
-            if len(self.tally.errors) < ERRORS_KEPT:
-                self.tally.errors.append(outcome.message)
-        self._outputs[job_id] = self._shape.output(row, outcome)
-        while self._open and (first := next(iter(self._open))) in self._outputs:
-            self._write(self._outputs.pop(first))
-            self._open_bytes -= _size(self._open.pop(first))
-            self._written.set()
+    def _right_choices(self, row: Row, question: bytes) -> frozenset[int] | None:
+        if self._options.labels is None or not isinstance(self._shape, ScoreTable):
+            return None
+        try:
+            return self._options.labels.right_choices(row, len(self._shape.choices_of(question)))
+        except BadInput as error:
+            raise BadInput(f"{self._table.place(row)}: {error}") from None
+
+    def _place(self, line: int, part: str) -> str:
+        return self._table.place(Row(line, {}, None, part))
+
+    def preview(self, tenant: str, abouts: Mapping[str, About]) -> Preview:
+        """In place of `through`."""
+        with self._journal.writing():
+            earlier = {} if self._options.restart else self._journal.tries()
+            self._inherit(earlier, self._this_try(tenant, abouts, earlier))
+        jobs = (
+            Planned(self._order(each.question), self._place(each.line, each.part), each.row, each.rows)
+            for each in itertools.takewhile(lambda _: not self._halted.is_set(), self._plan.each_due())
+        )
+        tally = self.tally
+        sent = tally.rows - self._unfit - self._plan.due_rows()
+        return Preview(tally.rows, self._unfit, self._faults, sent, self._first, self._plan.due, jobs)
+
+    def _this_try(self, tenant: str, abouts: Mapping[str, About], earlier: Mapping[int, Try]) -> Try:
+        editions = with_known_editions(self._told(abouts), list(earlier.values()))
+        return Try(tenant, self._options.truncate, self._options.detach, editions)
+
+    def _told(self, abouts: Mapping[str, About]) -> Editions:
+        told = {name: {each.model: each.editions for each in about.served} for name, about in abouts.items()}
+        return {name: told.get(name, {}) for name in self.models}
+
+    def _inherit(self, earlier: Mapping[int, Try], now: Try) -> Reuse:
+        reuse, tally = Reuse(earlier, now, retry_failed=self._options.retry_failed), self.tally
+        inherited = self._plan.inherit(reuse if earlier else None)
+        tally.resumed = inherited.resumed
+        tally.done += inherited.done
+        tally.failed += inherited.failed
+        charge(tally, inherited.usage, inherited.cost_nanos)
+        return reuse
+
+    async def through(self, farm: "Farm", stem: str) -> bool:
+        """Whether the rows are ready, which with `detach` they are only if earlier tries had sent them all.
+
+        If it is interrupted or fails, it cancels the run's jobs, unless a try has left them to the farm.
+        """
+        journal, plan, options = self._journal, self._plan, self._options
+        self.stage = "resuming"
+        if options.restart:
+            if journal.has_unanswered():
+                await farm.cancel(run=journal.run_name(stem))
+            await self.aside(journal.forget_jobs)
+        self.tally.run = journal.run_name(stem)
+        line, earlier = Line(farm, self.tally.run, self.models, local_only=options.local_only), journal.tries()
+        abouts = await line.ask()
+        self._check_prices(abouts)
+        now = self._this_try(farm.tenant, abouts, earlier)
+        assumed = _without_workers(self._told(abouts), now.editions or {})
+        number = max(earlier, default=0) + 1
+        if changed := earlier and changed_models(earlier[number - 1].editions or {}, now.editions or {}):
+            log.warning("The model %s is not as it was in the last try, so its answers are not reused.", min(changed))
+        await self._catch_up(line)
+
+        def begin() -> Reuse:
+            with journal.writing():
+                journal.set_try(number, now)
+                return self._inherit(earlier, now)
+
+        def heard(abouts: Mapping[str, About]) -> None:
+            nonlocal now
+            told = self._told(abouts)
+            self._check_prices(abouts)
+            if self.tally.resumed and (changed := assumed & changed_models(now.editions or {}, told)):
+                raise RunStopped(f"The model {min(changed)} has changed since the last try. Run the command again.")
+            assumed.intersection_update(_without_workers(told, now.editions or {}))
+            if (editions := with_known_editions(now.editions or {}, [replace(now, editions=told)])) != now.editions:
+                journal.set_try(number, now := replace(now, editions=editions))
+
+        reuse = await self.aside(begin)
+        if earlier and options.limit is None:
+            await self._cancel_unwanted(line)
+        terms = Terms(
+            this_try=number,
+            reuse=reuse,
+            order=self._order,
+            place=self._place,
+            heard=heard,
+            detach=options.detach,
+            max_cost_nanos=options.max_cost_nanos,
+        )
+        exchange = Exchange(line, journal, plan, self.tally, terms, self._unfit)
+        left_to_farm = options.detach or (plan.waiting and any(each.detached for each in earlier.values()))
+        self.stage = "running"
+        try:
+            await exchange.run()
+        except BaseException:
+            if plan.waiting and not left_to_farm:
+                with contextlib.suppress(JetfarmError, TimeoutError):
+                    await asyncio.wait_for(line.cancel(), CANCEL_S)
+            raise
+        return not (options.detach and (exchange.sent or plan.waiting))
+
+    def _check_prices(self, abouts: Mapping[str, About]) -> None:
+        prices = [each.price for about in abouts.values() for each in about.served]
+        if self._options.max_cost_nanos is not None and len(abouts) == len(self.models) and set(prices) == {Price()}:
+            raise BadInput(f"--max-cost would limit nothing, since {self.models[0]} has no price in the farm's config.")
+
+    async def _catch_up(self, line: Line) -> None:
+        """Take in the results that came while no command was there to collect them."""
+        journal = self._journal
+        if not await self.aside(journal.has_unanswered):
+            return
+        async with contextlib.aclosing(line.pages(journal.note("place", Cursor))) as pages:
+            async for page, caught_up in pages:
+                with journal.writing():
+                    ours = [result for result, _ in page if journal.was_sent(result.id)]
+                    journal.record([(number_of(result.id), outcome_of(result)) for result in ours])
+                    if page:
+                        journal.set_note("place", page[-1][1])
+                if caught_up:
+                    return
+
+    async def _cancel_unwanted(self, line: Line) -> None:
+        """The jobs of an earlier input, template or model would be billed for nothing."""
+        unwanted = await self.aside(lambda: self._plan.unwanted(CANCELLED_BY_ID + 1))
+        if unwanted:
+            await (line.cancel() if len(unwanted) > CANCELLED_BY_ID else asyncio.gather(*map(line.cancel, unwanted)))
+            await self.aside(self._plan.drop_unwanted)
+
+    def rows(self) -> Iterator[tuple[Row, Sequence[object]]]:
+        """Read the table again, and give each row with its new cells."""
+        self.stage = "writing"
+        shape, tally, outcomes = self._shape, self.tally, self._plan.outcomes()
+        linked = next(outcomes, None)
+        for number, row in enumerate(self._table_rows()):
+            question, job = self._question(row), 0
+            if linked and linked[0] == number:
+                if isinstance(question, Error) or hash(question) != linked[1]:
+                    raise self._changed(self._table.place(row))
+                (_, _, job, outcome), linked = linked, next(outcomes, None)
+            elif isinstance(question, Error) and number < tally.rows:
+                outcome = Outcome(question)
+                question = b""
+            else:
+                raise self._changed(self._table.place(row))
+            if isinstance(outcome.answer, Error):
+                outcome = Outcome(placed(tally, self._table.place(row), outcome.answer))
+            values = shape.values(question, outcome, f"{tally.run}-{job}")
+            if not isinstance(outcome.answer, Error) and (right := self._right_choices(row, question)):
+                tally.labelled += 1
+                tally.correct += values[1] in right
+            self.rows_written += 1
+            yield shape.kept(row), values
+        if self.rows_written != tally.rows:
+            raise self._changed(self._table.name)
+
+    def _changed(self, place: str) -> RunStopped:
+        return RunStopped(f"{place}: the input has changed during the run. Run it again: only changed rows will run.")
 
 
-def _size(row: Row) -> int:
-    return sum(map(len, row.cells.values()))
+def _without_workers(told: Editions, known: Editions) -> set[str]:
+    return {model for name, served in known.items() for model in served if not told.get(name, {}).get(model)}

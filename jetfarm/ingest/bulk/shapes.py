@@ -1,36 +1,83 @@
-"""What a row means: the job that it asks for, and the output row that its result makes."""
+"""What a row means: the job that it asks for, and the new cells that its result makes."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Literal, Protocol
 
-from jetfarm.errors import BadInput
-from jetfarm.ingest.bulk.jsonl import Row
-from jetfarm.ingest.bulk.template import Template
-from jetfarm.ingest.openai import response_body
-from jetfarm.protocol import jobs
-from jetfarm.protocol.results import Error, Result
+import msgspec
 
-BATCH_KINDS = {"/v1/chat/completions": "chat", "/v1/completions": "completion"}
+from jetfarm.errors import BadInput, InvalidJob
+from jetfarm.ingest.bulk.answers import Answer, Outcome
+from jetfarm.ingest.bulk.planned import Order
+from jetfarm.ingest.bulk.template import Template, cell_text
+from jetfarm.ingest.tables.rows import Kind, NewColumn, Row, Table
+from jetfarm.protocol import jobs, limits
+from jetfarm.protocol.results import Error
+from jetfarm.protocol.subjects import check_name
+
 GENERATED_COLUMNS = ("output", "finish_reason", "prompt_tokens", "completion_tokens", "error")
 SCORED_COLUMNS = ("logprobs", "best", "error")
+APART = b"\xff"  # stands in no UTF-8 text
+
+Length = Literal["tokens", "characters"]
+
+_KINDS: dict[str, Kind] = {
+    "prompt_tokens": "integer",
+    "completion_tokens": "integer",
+    "best": "integer",
+    "logprobs": "floats",
+    "probabilities": "floats",
+    "embedding": "vector",
+}
+_texts = msgspec.json.Decoder(list[str]).decode
 
 
 class Shape(Protocol):
+    """A row's *question* is the part of its job that the row decides, as bytes.
+
+    Equal questions make equal jobs, and sorting questions brings together the jobs that share a prefix.
+    """
+
     @property
     def needs(self) -> Sequence[str]:
         """The columns that it reads."""
 
     @property
-    def adds(self) -> Sequence[str]:
-        """The columns that it writes beside the input's."""
+    def added(self) -> Sequence[NewColumn]: ...
 
-    def model(self, row: Row) -> str: ...
+    @property
+    def setting(self) -> object:
+        """The rest of what decides an answer. It is part of a journal's keys, so its spelling must never change."""
 
-    def job(self, row: Row) -> Mapping[str, Any]:
-        """`Farm.submit`'s arguments, but for the model. Raises BadInput, which fails this row alone."""
+    def question(self, row: Row) -> bytes:
+        """Raises BadInput, which fails this row alone."""
 
-    def output(self, row: Row, outcome: Result | Error) -> Mapping[str, object]: ...
+    def model(self, question: bytes) -> str: ...
+
+    def is_sampled(self, question: bytes) -> bool:
+        """Whether the same job could get another answer."""
+
+    def order(self, question: bytes) -> Order: ...
+
+    def unique_name(self, row: Row) -> str | None:
+        """What no other row of its file may have."""
+
+    def repeated(self, table: Table) -> Table:
+        """The part of the table that the output repeats."""
+
+    def kept(self, row: Row) -> Row:
+        """A row of that."""
+
+    def values(self, question: bytes, outcome: Outcome, job: str) -> Sequence[object]:
+        """For the added columns. `job` is unique to the job. A row that made none has an empty question."""
+
+
+def utf8(texts: Sequence[str]) -> bytes:
+    try:
+        return APART.join([text.encode() for text in texts])
+    except UnicodeError:
+        raise BadInput("The row holds broken Unicode: half of a surrogate pair.") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,14 +85,62 @@ class _Table:
     model_name: str
     template: Template
     prefix: str = ""
-    truncate: bool = False
 
-    def model(self, row: Row) -> str:
+    def __post_init__(self) -> None:
+        """A setting that would fail every row is refused at once."""
+        check_name("model", self.model_name, limits.MODEL_BYTES)
+        check_name("output prefix", self.prefix, limits.NAME_BYTES, may_be_empty=True)
+        try:
+            jobs.checked_body(self.model_name, *self._job(["-"] * len(self.template.columns) + ['["-"]']))
+        except InvalidJob as error:
+            raise BadInput(f"These settings make no job. {error}") from None
+
+    @property
+    def _names(self) -> Sequence[str]:
+        raise NotImplementedError
+
+    def _job(self, texts: Sequence[str]) -> tuple[str, dict[str, object]]:
+        raise NotImplementedError
+
+    @property
+    def needs(self) -> Sequence[str]:
+        return self.template.columns
+
+    @property
+    def added(self) -> Sequence[NewColumn]:
+        return [NewColumn(self.prefix + name, _KINDS.get(name, "text")) for name in self._names]
+
+    @property
+    def setting(self) -> object:
+        # The job of a row whose cells are marks, so that renaming a column changes nothing.
+        kind, fields = self._job([f"\0{number}\0" for number in range(len(self.template.columns))] + ["[]"])
+        return [self.model_name, kind, {name: value for name, value in fields.items() if value is not None}]
+
+    def question(self, row: Row) -> bytes:
+        return utf8(self.template.texts(row))
+
+    def model(self, question: bytes) -> str:
         return self.model_name
 
-    def _with(self, row: Row, names: Sequence[str], values: Sequence[object], outcome: object) -> Mapping[str, object]:
-        error = str(outcome) if isinstance(outcome, Error) else None
-        return {**row.cells, **dict(zip(names, (*values, error), strict=True))}
+    def is_sampled(self, question: bytes) -> bool:
+        return False
+
+    def order(self, question: bytes) -> Order:
+        return Order(self.model_name, *self._job([part.decode() for part in question.split(APART)]))
+
+    def unique_name(self, row: Row) -> str | None:
+        return None
+
+    def repeated(self, table: Table) -> Table:
+        return table
+
+    def kept(self, row: Row) -> Row:
+        return row
+
+
+def _messages(system: str | None, prompt: str) -> list[dict[str, str]]:
+    user = {"role": "user", "content": prompt}
+    return [user] if system is None else [{"role": "system", "content": system}, user]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,100 +150,110 @@ class GenerateTable(_Table):
     temperature: float = 0.0
 
     @property
-    def needs(self) -> Sequence[str]:
-        return self.template.columns
+    def _names(self) -> Sequence[str]:
+        return GENERATED_COLUMNS
+
+    def _job(self, texts: Sequence[str]) -> tuple[str, dict[str, object]]:
+        messages = _messages(self.system, self.template.render(texts))
+        return "chat", {"messages": messages, "max_tokens": self.max_tokens, "temperature": float(self.temperature)}
+
+    def is_sampled(self, question: bytes) -> bool:
+        return self.temperature > 0
+
+    def values(self, question: bytes, outcome: Outcome, job: str) -> Sequence[object]:
+        if isinstance(outcome.answer, Error):
+            return None, None, 0, 0, str(outcome.answer)
+        choice, usage = outcome.answer.choices[0], outcome.usage
+        return choice.text, choice.finish_reason, usage.prompt_tokens, usage.completion_tokens, None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedTable(_Table):
+    dimensions: int | None = None
 
     @property
-    def adds(self) -> Sequence[str]:
-        return [self.prefix + name for name in GENERATED_COLUMNS]
+    def _names(self) -> Sequence[str]:
+        return "embedding", "error"
 
-    def job(self, row: Row) -> Mapping[str, Any]:
-        messages = [] if self.system is None else [{"role": "system", "content": self.system}]
-        return {
-            "messages": [*messages, {"role": "user", "content": self.template.render(row)}],
-            "max_tokens": self.max_tokens,
-            "temperature": self.temperature,
-            "truncate": self.truncate,
-        }
+    def _job(self, texts: Sequence[str]) -> tuple[str, dict[str, object]]:
+        return "embed", {"input": self.template.render(texts), "dimensions": self.dimensions}
 
-    def output(self, row: Row, outcome: Result | Error) -> Mapping[str, object]:
-        if isinstance(outcome, Error):
-            return self._with(row, self.adds, (None, None, 0, 0), outcome)
-        usage = outcome.usage
-        values = (outcome.text, outcome.finish_reason, usage.prompt_tokens, usage.completion_tokens)
-        return self._with(row, self.adds, values, outcome)
+    def question(self, row: Row) -> bytes:
+        texts = self.template.texts(row)
+        if not any(texts) and not self.template.render(texts):
+            raise BadInput("The text is empty, so there is nothing to embed.")
+        return utf8(texts)
+
+    def values(self, question: bytes, outcome: Outcome, job: str) -> Sequence[object]:
+        answer = outcome.answer
+        return (None, str(answer)) if isinstance(answer, Error) else (answer.vector(0), None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreTable(_Table):
     choices: Sequence[str] | None = None
     choices_column: str = "choices"
+    chat: bool = False
+    system: str | None = None
+    normalize_by: Length | None = None
+    probabilities: bool = False
+    best_text: bool = False
+
+    def __post_init__(self) -> None:
+        if self.system is not None and not self.chat:
+            raise BadInput("--system goes with --chat: without it, the prompt is raw text.")
+        if self.normalize_by not in (None, "tokens", "characters"):
+            raise BadInput(f"--normalize-by takes tokens or characters, not {self.normalize_by!r}.")
+        if isinstance(self.choices, str) or not (self.choices is None or (self.choices and all(self.choices))):
+            raise BadInput("The choices must be a list of texts, and none of them empty. Check for a stray comma.")
+        super().__post_init__()
+
+    @property
+    def _names(self) -> Sequence[str]:
+        return "logprobs", "best", *["probabilities"] * self.probabilities, *["best_text"] * self.best_text, "error"
 
     @property
     def needs(self) -> Sequence[str]:
         return self.template.columns if self.choices else (*self.template.columns, self.choices_column)
 
-    @property
-    def adds(self) -> Sequence[str]:
-        return [self.prefix + name for name in SCORED_COLUMNS]
+    def _job(self, texts: Sequence[str]) -> tuple[str, dict[str, object]]:
+        prompt = self.template.render(texts)
+        asked: dict[str, object] = {"messages": _messages(self.system, prompt)} if self.chat else {"prompt": prompt}
+        return "score", asked | {"choices": list(self.choices or _texts(texts[-1]))}
 
-    def job(self, row: Row) -> Mapping[str, Any]:
-        choices = self.choices or row.get(self.choices_column)
-        if not isinstance(choices, list | tuple):
-            raise BadInput(f"The column {self.choices_column!r} must hold a list of texts.")
-        return {"prompt": self.template.render(row), "choices": choices, "truncate": self.truncate}
+    def question(self, row: Row) -> bytes:
+        question = super().question(row)
+        if self.choices:
+            return question
+        try:
+            listed = _texts(cell_text(row, self.choices_column))
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            raise BadInput(
+                f'The column {self.choices_column!r} must hold a list of texts, such as [" yes", " no"].'
+            ) from None
+        return question + APART + msgspec.json.encode(listed)
 
-    def output(self, row: Row, outcome: Result | Error) -> Mapping[str, object]:
-        scores = None if isinstance(outcome, Error) else outcome.scores
-        return self._with(row, self.adds, (scores, scores and scores.index(max(scores))), outcome)
+    def choices_of(self, question: bytes) -> Sequence[str]:
+        return self.choices or _texts(question.rpartition(APART)[2])
 
+    def values(self, question: bytes, outcome: Outcome, job: str) -> Sequence[object]:
+        answer = outcome.answer
+        if isinstance(answer, Error):
+            return *[None] * (len(self._names) - 1), str(answer)
+        choices = self.choices_of(question)
+        weighed = self._weighed(answer, choices)
+        best = weighed.index(max(weighed))
+        values: list[object] = [answer.scores, best]
+        if self.probabilities:
+            odds = [math.exp(score - weighed[best]) if score < weighed[best] else 1.0 for score in weighed]
+            total = sum(odds)
+            values.append([each / total for each in odds])
+        if self.best_text:
+            values.append(choices[best].strip())
+        return *values, None
 
-@dataclass(frozen=True, kw_only=True)
-class BatchFile:
-    """OpenAI's Batch format. The defaults serve the lines that lack their own."""
-
-    model_name: str | None = None
-    max_tokens: int | None = None
-    temperature: float | None = None
-    truncate: bool = False
-    needs: Sequence[str] = ("custom_id", "url", "body")
-    adds: Sequence[str] = ()
-
-    def model(self, row: Row) -> str:
-        model = _body(row).get("model") or self.model_name
-        if not isinstance(model, str):
-            raise BadInput("The body names no model. Add `model` to it, or pass --model.")
-        return model
-
-    def job(self, row: Row) -> Mapping[str, Any]:
-        url, body = row.get("url"), _body(row)
-        if not isinstance(row.get("custom_id"), str):
-            raise BadInput("`custom_id` must be text.")
-        if row.get("method") not in (None, "POST"):
-            raise BadInput("`method` must be POST.")
-        if not isinstance(url, str) or url not in BATCH_KINDS:
-            raise BadInput(f"`url` must be one of: {', '.join(BATCH_KINDS)}.")
-        max_tokens = None if "max_completion_tokens" in body else self.max_tokens
-        body = {"max_tokens": max_tokens, "temperature": self.temperature, "truncate": self.truncate} | body
-        body.pop("model", None)
-        # Checked against its own kind here, so that a field such as `priority` is refused and not obeyed.
-        jobs.checked_body("", BATCH_KINDS[url], body)
-        return {name: value for name, value in body.items() if value is not None}
-
-    def output(self, row: Row, outcome: Result | Error) -> Mapping[str, object]:
-        line = {"id": f"batch_req_{row.line}", "custom_id": row.cells.get("custom_id")}
-        if isinstance(outcome, Error):
-            return line | {"response": None, "error": {"code": outcome.code, "message": outcome.message}}
-        response = {"status_code": 200, "request_id": f"{outcome.run}-{outcome.id}", "body": response_body(outcome)}
-        return line | {"response": response, "error": None}
-
-
-def is_batch_row(row: Row) -> bool:
-    return "body" in row.cells and ("custom_id" in row.cells or "method" in row.cells) and "url" in row.cells
-
-
-def _body(row: Row) -> dict[str, object]:
-    body = row.get("body")
-    if not isinstance(body, dict):
-        raise BadInput("`body` must be a JSON object.")
-    return body
+    def _weighed(self, answer: Answer, choices: Sequence[str]) -> list[float]:
+        if self.normalize_by is None:
+            return answer.scores
+        lengths = answer.score_tokens if self.normalize_by == "tokens" else [len(each.strip()) for each in choices]
+        return [score / max(length, 1) for score, length in zip(answer.scores, lengths, strict=True)]

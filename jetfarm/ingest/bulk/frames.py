@@ -1,0 +1,132 @@
+"""A run over data in memory: the keywords of `run`, `score` and `embed` in Python, and the run itself."""
+
+import asyncio
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from decimal import Decimal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Required, TypedDict
+
+from jetfarm.errors import BadInput, RunStopped
+from jetfarm.ingest.bulk.journal import open_journal
+from jetfarm.ingest.bulk.run import BulkRun, Options
+from jetfarm.ingest.bulk.shapes import EmbedTable, GenerateTable, Length, ScoreTable, Shape
+from jetfarm.ingest.bulk.tally import Tally
+from jetfarm.ingest.bulk.target import check_writable
+from jetfarm.ingest.bulk.template import Template
+from jetfarm.ingest.compare.labels import Labels
+from jetfarm.ingest.tables.frames import adopt
+from jetfarm.protocol.money import nanos_of
+from jetfarm.tasks import Tasks
+
+if TYPE_CHECKING:
+    from jetfarm.ingest.client import Farm
+
+PROGRESS_EVERY_S = 1.0
+
+Verb = Literal["run", "score", "embed"]
+FindFarm = Callable[[Sequence[str], bool], AbstractAsyncContextManager["Farm"]]  # for some models, if local only
+
+
+class _Keywords(TypedDict, total=False):
+    model: Required[str]
+    prompt: str
+    output_prefix: str
+    truncate: bool
+    local_only: bool
+    limit: int | None
+    max_cost: Decimal | float | str | None
+    journal: str | os.PathLike[str] | None
+    retry_failed: bool
+    progress: Callable[[Tally], object] | None
+
+
+class RunKeywords(_Keywords, total=False):
+    system: str | None
+    max_tokens: int | None
+    temperature: float
+
+
+class ScoreKeywords(_Keywords, total=False):
+    choices: Sequence[str] | None
+    choices_column: str
+    chat: bool
+    system: str | None
+    normalize_by: Length | None
+    probabilities: bool
+    best_text: bool
+    label_column: str | None
+    label_is: Literal["index", "text"] | None
+
+
+class EmbedKeywords(_Keywords, total=False):
+    dimensions: int | None
+
+
+_VERBS: Mapping[Verb, tuple[Mapping[str, object], Callable[..., Shape]]] = {
+    "run": (RunKeywords.__annotations__, GenerateTable),
+    "score": (ScoreKeywords.__annotations__, ScoreTable),
+    "embed": (EmbedKeywords.__annotations__, EmbedTable),
+}
+
+
+async def run_frame(verb: Verb, data: object, keywords: Mapping[str, Any], find_farm: FindFarm) -> Any:
+    known = _VERBS[verb][0]
+    if unknown := keywords.keys() - known.keys():
+        raise TypeError(f"{verb}() got an unexpected keyword argument {min(unknown)!r}")
+    if "model" not in keywords:
+        raise TypeError(f"{verb}() needs the keyword argument 'model'")
+    try:
+        return await _run(data, keywords, *_settings(verb, keywords), find_farm)
+    except (BadInput, RunStopped) as error:
+        error.args = (_in_pythons_words(str(error), known),)
+        raise
+
+
+def _settings(verb: Verb, keywords: Mapping[str, Any]) -> tuple[Shape, Options]:
+    given = {name: value for name, value in keywords.items() if value is not None}
+    own = {name: value for name, value in given.items() if name not in _Keywords.__annotations__}
+    label_column, label_is = own.pop("label_column", None), own.pop("label_is", None)
+    if hasattr(own.get("choices"), "tolist"):  # such as a column's unique values
+        own["choices"] = own["choices"].tolist()
+    template, prefix = Template(given.get("prompt", "{prompt}")), given.get("output_prefix", "")
+    shape = _VERBS[verb][1](model_name=keywords["model"], template=template, prefix=prefix, **own)
+    labels = Labels(label_column, own.get("choices"), own.get("choices_column", "choices"), label_is)
+    return shape, Options(
+        **{name: given[name] for name in ("truncate", "local_only", "limit", "retry_failed") if name in given},
+        max_cost_nanos=nanos_of(given["max_cost"], "--max-cost") if "max_cost" in given else None,
+        labels=labels if label_column else None,
+    )
+
+
+async def _run(data: object, keywords: Mapping[str, Any], shape: Shape, options: Options, find_farm: FindFarm) -> Any:
+    frame, progress = adopt(data), keywords.get("progress") or (lambda _: None)
+    if path := Path(keywords["journal"]) if keywords.get("journal") else None:
+        check_writable(path)
+    with open_journal(path) as journal:
+        run = BulkRun(frame, shape, journal, options)
+
+        async def report() -> None:
+            while True:
+                await asyncio.sleep(PROGRESS_EVERY_S)
+                progress(run.tally)
+
+        await run.aside(run.survey)
+        if run.has_jobs:
+            async with find_farm(run.models, options.local_only) as farm, Tasks() as tasks:
+                tasks.spawn(report())
+                await run.through(farm, path.stem if path else "python")
+        extended = await run.aside(lambda: frame.with_columns(shape.added, (values for _, values in run.rows())))
+    progress(run.tally)
+    return extended
+
+
+def _in_pythons_words(message: str, keywords: Mapping[str, object]) -> str:
+    def respell(flag: re.Match[str]) -> str:
+        name = flag[1].replace("-", "_")
+        return f"`{name}`" if name in keywords else flag[0]
+
+    message = re.sub(r"(?<!\S)--([a-z-]+)", respell, message)
+    return message.replace("The same command", "Given a `journal`, the same call").replace("the command", "the call")
