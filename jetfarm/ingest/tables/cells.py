@@ -4,6 +4,7 @@ JSON's cells are `msgspec.Raw`, so that `1e5` and a 20-digit id come back as typ
 Python's own values: numbers, Decimal, dates and times, bytes, lists and dicts.
 """
 
+import math
 from decimal import Decimal
 
 import msgspec
@@ -62,5 +63,7 @@ def text(cell: object) -> str | None:
         return bytes(cell).decode()
     if isinstance(held, Decimal) and held.is_finite() and -100 < held.adjusted() < 0:
         return f"{held:f}"  # 0.0000000000, and not 0E-10
+    if isinstance(held, float) and not math.isfinite(held):
+        return None if math.isnan(held) else str(float(held))  # pandas' missing value is NaN
     spelled = as_json(held)
     return str(_decode(spelled)) if spelled.startswith(b'"') else spelled.decode()

@@ -8,6 +8,8 @@ from jetfarm.errors import BadInput
 
 ENOUGH_LINES = 1000  # beyond ASCII, to settle it
 
+_PIECE_BYTES = 1024 * 1024
+
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),  # before UTF-16's, with which it begins
     (codecs.BOM_UTF32_BE, "utf-32-be"),
@@ -18,7 +20,7 @@ _MARKS = (
 
 _NOT_WESTERN = re.compile(
     rb"[\x81\x8d\x8f\x90\x9d]"  # Windows-1252 has no such bytes
-    rb"|[\xc0-\xff]{4}"  # a word of another alphabet
+    rb"|[\xa1-\xff]{4}|(?:[\x82\x83].){3}"  # a word of another script
     rb"|[a-z][\xc2\xc3]|\xe2\x80|\xf0\x9f"  # UTF-8, cut short
     rb"|\xff[\xfe\xff]|\xfe\xff|(?<![A-Za-z])\xff"
 )
@@ -51,6 +53,19 @@ def evident(start: bytes) -> str | None:
     return encoding if wide.count("\n") + wide.count("\r") >= 2 else None
 
 
+def is_utf8(data: bytes) -> bool:
+    try:
+        if len(data) <= _PIECE_BYTES:
+            data.decode()
+        else:  # as one string it could take four times the memory
+            pieces = (data[at : at + _PIECE_BYTES] for at in range(0, len(data), _PIECE_BYTES))
+            for _ in codecs.iterdecode(pieces, "utf-8"):
+                pass
+    except UnicodeError:
+        return False
+    return True
+
+
 def has_mark(start: bytes) -> bool:
     return start.startswith(tuple(mark for mark, _ in _MARKS))
 
@@ -72,14 +87,12 @@ class Evidence:
         self.lines += 1
         if line.isascii():
             return
-        try:
-            line.decode()
+        if is_utf8(line):
             self.utf8 += 1
-        except UnicodeError:
-            if _NOT_WESTERN.search(line):
-                self.neither += 1
-            else:
-                self.western += 1
+        elif _NOT_WESTERN.search(line):
+            self.neither += 1
+        else:
+            self.western += 1
 
     def verdict(self, name: str) -> str:
         broken = self.western + self.neither
@@ -88,7 +101,7 @@ class Evidence:
         # A line of Windows-1252 is now and then valid UTF-8 by chance, as with `ß“`.
         if self.western >= 20 * self.utf8 and self.western >= 2 * self.neither:
             return "cp1252"
-        if broken <= max(1, self.lines // 100) or (self.utf8 and broken <= 3):
+        if broken <= max(1, self.lines // 100) or broken <= min(3, self.lines // 2):
             return "utf-8"
         raise BadInput(
             f"{name}: {broken:,} lines are not UTF-8, and the file does not look like Windows-1252 either. "

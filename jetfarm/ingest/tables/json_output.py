@@ -7,7 +7,6 @@ from typing import BinaryIO
 from jetfarm.errors import BadInput
 from jetfarm.ingest.tables import cells
 from jetfarm.ingest.tables.rows import NewColumn, Row, Table, Write
-from jetfarm.ingest.tables.vectors import vector_json
 
 
 class JsonOutput:
@@ -27,15 +26,12 @@ class JsonOutput:
     @contextlib.contextmanager
     def writing(self, file: BinaryIO) -> Iterator[Write]:
         names = [column.name for column in self._added]
-        vectors = [column.name for column in self._added if column.kind == "vector"]
         before, between, after = (b"\n", b",\n", b"") if self._array else (b"", b"", b"\n")
 
         def write(row: Row, values: Sequence[object]) -> None:
             nonlocal before
             whole = dict(row.cells)
             whole.update(zip(names, values, strict=True))
-            for name in vectors:
-                whole[name] = vector_json(whole[name])
             file.write(before + cells.as_json(whole) + after)
             before = between
 

@@ -8,13 +8,15 @@ from collections.abc import Iterator
 import msgspec
 
 from jetfarm.ingest.tables import limits
+from jetfarm.ingest.tables.encodings import is_utf8
 from jetfarm.ingest.tables.rows import Row
 from jetfarm.ingest.tables.text import Text
 
-STRING = rb'"[^"\\]*(?:\\.[^"\\]*)*"'
+STRING = rb'"[^"\\\r\n]*+(?:\\[^\r\n][^"\\\r\n]*+)*+"'
 
 _decode = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_TOKEN = re.compile(STRING + rb"|[][{}]", re.DOTALL)
+TOKEN = re.compile(STRING + rb'|"[^\r\n]*|[][{}]')  # a string ends on its line, closed or not
+_TOO_WIDE = f"has more than the limit of {limits.COLUMNS:,} columns"
 _GAP = re.compile(r"[\s:,]*")
 _OFFSET = re.compile(r" \(byte \d+\)")  # which would make each fault a cause of its own in the summary
 
@@ -36,52 +38,54 @@ class JsonLines:
 
 
 def parse_row(number: int, data: bytes, text: Text, subject: str = "The line") -> Row:
-    if len(data) > limits.ROW_BYTES:
-        return Row(number, {}, f"{subject} is longer than the limit of {limits.ROW_BYTES:,} bytes.")
-    if len(data) > 2 * limits.NESTING and _too_deep(data):
-        return Row(number, {}, f"{subject} is nested deeper than the limit of {limits.NESTING} levels.")
+    if len(data) > 2 * limits.NESTING and (excess := _excess(data)):
+        return Row(number, {}, f"{subject} {excess}.")
+    if not data.isascii():
+        if not is_utf8(data):
+            return Row(number, {}, text.undecodable(subject))
+        data = data.removeprefix(codecs.BOM_UTF8)  # files that were joined keep theirs
     try:
-        if not data.isascii():
-            data.decode()
-            data = data.removeprefix(codecs.BOM_UTF8)  # files that were joined keep theirs
         cells = _decode(data)
-    except UnicodeError:
-        return Row(number, {}, text.undecodable.replace("The line", subject))
     except (msgspec.DecodeError, RecursionError) as error:
-        if (lenient := _lenient(data.decode())) is None:
+        if (lenient := _lenient(data)) is None:
             return Row(number, {}, f"{subject} is not a JSON object: {_OFFSET.sub('', str(error))}.")
         cells = lenient
-    if len(cells) > limits.COLUMNS:
-        return Row(number, {}, f"{subject} has more than the limit of {limits.COLUMNS:,} columns.")
-    return Row(number, cells)
+    return Row(number, cells) if len(cells) <= limits.COLUMNS else Row(number, {}, f"{subject} {_TOO_WIDE}.")
 
 
-def _too_deep(data: bytes) -> bool:
-    if data.count(b"[") + data.count(b"{") <= limits.NESTING:
-        return False
-    depth = 0
-    for token in _TOKEN.finditer(data):
+def _excess(data: bytes) -> str | None:
+    """What is past a limit, found before parsing spends memory or stack on it."""
+    if len(data) > limits.ROW_BYTES:
+        return f"is longer than the limit of {limits.ROW_BYTES:,} bytes"
+    if data.count(b"[") + data.count(b"{") <= limits.NESTING and len(data) <= limits.FRAME_BYTES:
+        return None
+    depth = strings = 0
+    for token in TOKEN.finditer(data):
         first = data[token.start()]
         depth += (first in b"[{") - (first in b"]}")
+        strings += depth == 1 and first == ord('"')
         if depth > limits.NESTING:
-            return True
-    return False
+            return f"is nested deeper than the limit of {limits.NESTING} levels"
+        if strings > 2 * limits.COLUMNS:
+            return _TOO_WIDE
+    return None
 
 
-def _lenient(data: str) -> dict[str, msgspec.Raw] | None:
+def _lenient(data: bytes) -> dict[str, msgspec.Raw] | None:
     """Common writers emit NaN and halves of surrogate pairs, which matter only in a column that the run reads."""
-    decoder = json.JSONDecoder(parse_int=str)
+    decoder = json.JSONDecoder(parse_int=len, parse_float=len, object_pairs_hook=lambda _: {})  # only places matter
+    source = data.decode("latin-1")  # a character for each byte
     try:
-        if not isinstance(decoder.decode(data), dict):
+        if not isinstance(decoder.decode(source), dict):
             return None
-        cells, at = {}, data.index("{") + 1
-        while data[at := _skip(data, at)] != "}":
-            column, at = decoder.raw_decode(data, at)
-            column.encode()
-            start = _skip(data, at)
-            _, at = decoder.raw_decode(data, start)
-            cells[column] = msgspec.Raw(data[start:at].encode())
-    except (ValueError, RecursionError):
+        cells, at = {}, source.index("{") + 1
+        while source[start := _skip(source, at)] != "}":
+            _, at = decoder.raw_decode(source, start)
+            column = msgspec.json.decode(data[start:at], type=str)
+            start = _skip(source, at)
+            _, at = decoder.raw_decode(source, start)
+            cells[column] = msgspec.Raw(data[start:at])
+    except (ValueError, msgspec.DecodeError, RecursionError):
         return None
     return cells
 

@@ -3,21 +3,64 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jetfarm.ingest.tables.rows import Row, Table
+from jetfarm.errors import BadInput
+from jetfarm.ingest.tables import limits
+from jetfarm.ingest.tables.rows import Row, Table, folded
+from jetfarm.ingest.tables.text import Text
 
 
 class FileTable:
-    """`parts` has each file's own table, also where there is only one. `paths` has the local ones among the files."""
+    """`parts` has each file's own table, also where there is only one. `paths` has the local ones among the files.
+
+    The columns are those of all the parts, and a row lacks the ones that its own part lacks.
+    """
 
     def __init__(self, name: str, parts: Sequence[Table], format: str, paths: Sequence[Path]) -> None:
         self.name = name
         self.parts = parts
         self.format = format
         self.paths = paths
-        self.columns = parts[0].columns
+        self._by_name = {part.name: part for part in parts}
+        self._respelled: dict[str, dict[str, str]] = {}
+        self.columns = parts[0].columns if len(parts) == 1 else self._united()
+
+    @property
+    def saved_for_windows(self) -> bool:
+        """Whether it is CSV or TSV with a byte order mark, or in another encoding than UTF-8, as Excel saves them."""
+        texts = (getattr(part, "text", None) for part in self.parts if self.format in ("csv", "tsv"))
+        return any(isinstance(text, Text) and text.saved_for_windows for text in texts)
 
     def rows(self) -> Iterator[Row]:
-        return self.parts[0].rows()
+        return self.parts[0].rows() if len(self.parts) == 1 else self._joined()
 
     def place(self, row: Row) -> str:
-        return self.parts[0].place(row)
+        return self._by_name.get(row.part, self.parts[0]).place(row)
+
+    def _joined(self) -> Iterator[Row]:
+        for part in self.parts:
+            name = part.name
+            respelled = self._respelled.get(name)
+            for row in part.rows():
+                row.part = name
+                if respelled:
+                    row.cells = {respelled.get(column, column): cell for column, cell in row.cells.items()}
+                yield row
+
+    def _united(self) -> Sequence[str] | None:
+        columns: dict[str, None] = {}
+        spellings: dict[str, str] = {}
+        for part in self.parts:
+            if part.columns is None:
+                return None
+            taken = set(part.columns)
+            for column in part.columns:
+                first = spellings.setdefault(folded(column), column)
+                # An Arrow schema's names go with its arrays, and cannot be changed here.
+                if column in columns or first in taken or hasattr(part, "schema"):
+                    columns[column] = None
+                else:
+                    self._respelled.setdefault(part.name, {})[column] = first
+                    taken.add(first)
+            if len(columns) > limits.COLUMNS:
+                raise BadInput(f"{self.name}: the parts have more than the limit of {limits.COLUMNS:,} columns in all.")
+        return tuple(columns)

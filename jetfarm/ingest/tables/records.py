@@ -1,6 +1,7 @@
 """Cutting lines of CSV or TSV into cells, so that a quote left open costs one row and not the rest of the file."""
 
 import csv
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -16,6 +17,8 @@ UNDECODABLE = "undecodable"
 _LONG_ROW = f"The row is longer than the limit of {limits.ROW_BYTES:,} bytes."
 _LONG_CELL = f"A cell is longer than the limit of {limits.CELL_BYTES:,} bytes."
 _SHORT_BYTES = 100_000  # the csv module takes cells up to 131,072, by a setting that is the whole process's
+
+_REST_OF_CELL = re.compile(rb'(?:[^"]++|"")*+"')
 
 Record = tuple[int, list[str], str | None]  # its first line, its cells, its fault
 
@@ -116,7 +119,7 @@ class Records:
                 break
             size += len(line)
             if size > limits.CELL_BYTES or len(lines) > limits.CELL_LINES:
-                if not self._are_rows(lines):
+                if self._width and not self._are_rows(lines):
                     raise BadInput(
                         f"{self._name}, line {number:,}: a quoted cell runs past the limit of {limits.CELL_BYTES:,} "
                         f"bytes or {limits.CELL_LINES:,} lines. Close its quote, or shorten it."
@@ -136,6 +139,5 @@ class Records:
 
 
 def _closing(line: bytes, at: int) -> int:
-    while (at := line.find(b'"', at)) >= 0 and line.startswith(b'""', at):
-        at += 2
-    return at
+    found = _REST_OF_CELL.match(line, at)
+    return found.end() - 1 if found else -1

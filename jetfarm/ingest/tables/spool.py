@@ -1,5 +1,6 @@
 """A place on disk for bytes that can be had only once, such as a pipe's, and must be read twice."""
 
+import contextlib
 import io
 import os
 import tempfile
@@ -36,7 +37,8 @@ class Spool:
 
     def close(self) -> None:
         if self._file:
-            self._file.close()
+            with contextlib.suppress(OSError):  # a full disk has been reported
+                self._file.close()
 
 
 def folder() -> str | None:

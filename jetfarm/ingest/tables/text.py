@@ -32,11 +32,14 @@ class Text:
         """As far as has been read."""
         return self._marked or self._encoding not in (None, "utf-8")
 
-    @property
-    def undecodable(self) -> str:
+    def undecodable(self, subject: str = "The line") -> str:
         """The fault of a row that is not valid UTF-8 when it comes from here."""
         encoding = {"cp1252": "Windows-1252"}.get(self._encoding or "", (self._encoding or "utf-8").upper())
-        return f"The line is not {encoding}. If the file has another encoding, pass --encoding."
+        return f"{subject} is not {encoding}. If the file has another encoding, pass --encoding."
+
+    def start(self) -> bytes:
+        with contextlib.closing(self.blocks()) as blocks:
+            return next(blocks, b"")
 
     def blocks(self) -> Generator[bytes, None, None]:
         decoder = None

@@ -9,11 +9,10 @@ from typing import BinaryIO
 from jetfarm.errors import BadInput
 from jetfarm.ingest.tables.header import heading
 from jetfarm.ingest.tables.rows import NewColumn, Output, Row, Table, Write, WriteOptions
-from jetfarm.ingest.tables.vectors import vector_json
 from jetfarm.ingest.tables.xlsx import package
 from jetfarm.ingest.tables.xlsx.numbers import GENERAL
 from jetfarm.ingest.tables.xlsx.sheet import COLUMNS, letters
-from jetfarm.ingest.tables.xlsx.storing import CELL_UNITS, Storable, pieces, storable, units
+from jetfarm.ingest.tables.xlsx.storing import CELL_UNITS, pieces, storable, units
 from jetfarm.ingest.tables.xlsx.strings import escaped
 from jetfarm.ingest.tables.xlsx.table import SheetCells, continuation
 
@@ -91,7 +90,7 @@ class _Sheet:
         self.keys = [*columns, *(column.name for column in added)]
         self.styles = package.Styles()
         self.rows = 1
-        self._table, self._columns, self._added, self._body = table, columns, added, body
+        self._table, self._columns, self._body = table, columns, body
         self._letters = [letters(index) for index in range(len(self.keys))]
         self._further: dict[int, list[int]] = {}  # for a column, those that continue it
         self._waiting: list[str] = []
@@ -106,7 +105,7 @@ class _Sheet:
         number = str(self.rows)
         stored = row.cells.stored if isinstance(row.cells, SheetCells) else {}
         held = [storable(row.cells.get(column)) if column not in stored else stored[column] for column in self._columns]
-        held += [_new(column, value) for column, value in zip(self._added, values, strict=True)]
+        held += map(storable, values)
         xml = [f'<row r="{number}">']
         rest: dict[int, str] = {}
         for index, value in enumerate(held):
@@ -146,10 +145,6 @@ class _Sheet:
             self._letters.append(letters(len(self.keys)))
             self.keys.append(continuation(self.keys[index], len(further) + 1))
         return further
-
-
-def _new(column: NewColumn, value: object) -> Storable:
-    return bytes(vector_json(value)).decode() if column.kind == "vector" and value is not None else storable(value)
 
 
 def _text(at: str, text: str, style: str = "") -> str:
