@@ -65,9 +65,19 @@ class Farm:
     ready_s: float
     pid: int
 
+    def new_stem(self) -> Path:
+        """For a run's files, which go when the farm does."""
+        return self.home.with_name(secrets.token_hex(4))
+
+    def command(self, *arguments: str | Path) -> float:
+        """Run one as a new tenant. Returns for how many seconds it kept the engine busy."""
+        before = _idle_worker(self.home)
+        _command(*arguments, "--home", self.home, "--tenant", new_tenant())
+        return float(_idle_worker(self.home)["busy_s"] - before["busy_s"])
+
     def run(self, workload: Workload, tenant: str = "") -> FarmRun:
         """All its rows at once, by default as a new tenant."""
-        stem = self.home.with_name(secrets.token_hex(4))
+        stem = self.new_stem()
         source, output, summary_path = map(stem.with_suffix, (".in.jsonl", ".out.jsonl", ".json"))
         workload.write(source)
         verb = ("score", "--model", workload.model) if workload.is_scoring else ("run",)
