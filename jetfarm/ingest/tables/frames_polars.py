@@ -29,7 +29,7 @@ class PolarsFrame(ColumnarFrame):
         super().__init__(self._data.columns)
 
     def _blocks(self) -> Iterator[pl.DataFrame]:
-        return self._data.iter_slices(BLOCK_ROWS)
+        yield from self._data.iter_slices(BLOCK_ROWS)
 
     def _cells(self, native: pl.DataFrame, position: int) -> list[object]:
         return _values(native.to_series(position))

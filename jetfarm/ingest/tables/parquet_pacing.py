@@ -15,6 +15,7 @@ HELD_BYTES = 64 * 1024 * 1024
 class Pace:
     batch_rows: int
     sweeps: Sequence[Sequence[str]]  # the columns, in order, in sets that can be read at once
+    spooled: bool  # whether the sets go through temporary files
 
 
 def pace(columns: Mapping[str, Sequence[Demand]]) -> Pace:
@@ -33,4 +34,4 @@ def pace(columns: Mapping[str, Sequence[Demand]]) -> Pace:
             held = 0
         sweeps[-1].append(name)
         held += more
-    return Pace(batch_rows, sweeps)
+    return Pace(batch_rows, sweeps, sum(leaf.held_bytes for leaf in leaves) > HELD_BYTES)

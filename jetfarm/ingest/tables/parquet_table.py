@@ -1,6 +1,7 @@
 """Reading a Parquet file a few megabytes at a time, however it was cut into row groups."""
 
 import contextlib
+import io
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from jetfarm.errors import BadInput
-from jetfarm.ingest.tables import arrow_values, limits, parquet_pages
+from jetfarm.ingest.tables import arrow_values, limits, parquet_pages, spool
 from jetfarm.ingest.tables.columnar import Block, positions
 from jetfarm.ingest.tables.parquet_pacing import BATCH_BYTES, BATCH_ROWS, Pace, pace
 from jetfarm.ingest.tables.rows import Row
@@ -74,13 +75,13 @@ class ParquetTable:
 
     @contextlib.contextmanager
     def _opened(self, int96_unit: str) -> Iterator[tuple[BinaryIO, pq.ParquetFile]]:
-        with self._open_file() as file:
+        with self._open_file() as file, contextlib.ExitStack() as stack:
             self._check_ends(file)
             try:
                 yield (
                     file,
                     pq.ParquetFile(
-                        file,
+                        stack.enter_context(_native(file)),
                         buffer_size=parquet_pages.READ_BUFFER_BYTES,  # or else it reads a row group whole
                         pre_buffer=False,
                         coerce_int96_timestamp_unit=int96_unit,
@@ -147,13 +148,14 @@ class ParquetTable:
             numbers = [leaf for column in columns for leaf in leaves[column]]
             yield from parquet.reader.iter_batches(paced.batch_rows, [group], numbers, use_threads=False)
 
-        if len(paced.sweeps) == 1:
+        if not paced.spooled:
             yield from sweep(paced.sweeps[0])
             return
-        # Too many pages to hold at once. Each set of columns goes to a temporary file, which reads back in batches.
+        # Too much to hold while the rows are used. Each set of columns goes through a temporary file, in batches.
         with contextlib.ExitStack() as stack:
             spools = [
-                _spooled(sweep(columns), stack.enter_context(tempfile.TemporaryFile())) for columns in paced.sweeps
+                _spooled(sweep(columns), stack.enter_context(tempfile.TemporaryFile(dir=spool.folder())))
+                for columns in paced.sweeps
             ]
             for pieces in zip(*spools, strict=True):
                 arrays = [array for piece in pieces for array in piece.columns]
@@ -186,6 +188,15 @@ class ParquetTable:
         )
 
 
+def _native(file: BinaryIO) -> contextlib.AbstractContextManager[object]:
+    """Through Python's file, each page would be held once more."""
+    raw = getattr(file, "raw", None)
+    if type(raw) is io.FileIO and not isinstance(raw.name, int):
+        native: contextlib.AbstractContextManager[object] = pa.OSFile(os.fsencode(raw.name))
+        return native
+    return contextlib.nullcontext(file)
+
+
 def _spooled(batches: Iterator[pa.RecordBatch], file: BinaryIO) -> Iterable[pa.RecordBatch]:
     if (first := next(batches, None)) is None:
         return []
@@ -195,16 +206,17 @@ def _spooled(batches: Iterator[pa.RecordBatch], file: BinaryIO) -> Iterable[pa.R
             stream.write_batch(first)
             for batch in batches:
                 stream.write_batch(batch)
+                pa.default_memory_pool().release_unused()  # the room of a large page that has been replaced
         file.seek(0)
     except OSError as error:
         if not error.errno:
             raise
         raise OSError(
-            error.errno, f"{error.strerror}, while unpacking it into {tempfile.gettempdir()} (TMPDIR)"
+            error.errno, f"{error.strerror}, while unpacking it into a temporary file. TMPDIR names the folder for it"
         ) from None
     pa.default_memory_pool().release_unused()
-    spool: Iterable[pa.RecordBatch] = pa.ipc.open_stream(file, options=pa.ipc.IpcReadOptions(use_threads=False))
-    return spool
+    again: Iterable[pa.RecordBatch] = pa.ipc.open_stream(file, options=pa.ipc.IpcReadOptions(use_threads=False))
+    return again
 
 
 def _joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
