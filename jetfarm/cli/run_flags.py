@@ -56,7 +56,7 @@ class RunFlags:
     header_row: Annotated[
         int | None, _file("--header-row", "The line or row that names the columns.", metavar="N", min=1)
     ] = None
-    sheet: Annotated[str | None, _file("--sheet", "Of an xlsx file.", metavar="NAME")] = None
+    sheet: Annotated[str | None, _file("--sheet", "Of an xlsx file; or the key of the array in a JSON object.", metavar="NAME")] = None
     no_formula_guard: Annotated[
         bool, _file("--no-formula-guard", "In CSV, put no ' before model output that looks like a formula.")
     ] = False

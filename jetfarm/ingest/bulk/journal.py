@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 import sqlite3
+import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -74,6 +75,16 @@ class Journal:
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self.db = db
+        self._cursors: weakref.WeakSet[sqlite3.Cursor] = weakref.WeakSet()
+
+    def reading(self, query: str, *parameters: object) -> sqlite3.Cursor:
+        """For a query that may be left half read, which would hold the lock for as long as a traceback keeps it."""
+        self._cursors.add(cursor := self.db.execute(query, parameters))
+        return cursor
+
+    def stop_reading(self) -> None:
+        for cursor in list(self._cursors):
+            cursor.close()
 
     @contextlib.contextmanager
     def writing(self, *, durably: bool = False) -> Iterator[None]:
@@ -137,9 +148,11 @@ def open_journal(path: Path | None) -> Iterator[Journal]:
     try:
         with contextlib.closing(sqlite3.connect(path or "", 0, isolation_level=None, check_same_thread=False)) as db:
             _prepare(db, name)
+            journal = Journal(db)
             try:
-                yield Journal(db)
+                yield journal
             finally:
+                journal.stop_reading()
                 with contextlib.suppress(sqlite3.Error):
                     if path and not db.execute("SELECT 1 FROM notes").fetchone():
                         path.unlink(missing_ok=True)

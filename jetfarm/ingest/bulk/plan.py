@@ -82,7 +82,7 @@ class Plan:
 
     def repeated_name(self) -> tuple[str, str, int, int] | None:
         """A name that two rows of one file have, with the file and both lines."""
-        named = self._db.execute("SELECT name, part, line FROM asked WHERE name IS NOT NULL ORDER BY part, name, row")
+        named = self._journal.reading("SELECT name, part, line FROM asked WHERE name IS NOT NULL ORDER BY part, name, row")
         pairs = (pair for pair in itertools.pairwise(named) if pair[0][:2] == pair[1][:2])
         first = min(pairs, key=lambda pair: pair[1][2], default=None)
         return (first[0][0], first[0][1], first[0][2], first[1][2]) if first else None
@@ -99,7 +99,7 @@ class Plan:
                 links.clear()
 
         def jobs() -> Iterator[tuple[object, ...]]:
-            asked = db.execute("SELECT * FROM asked WHERE question IS NOT NULL ORDER BY question, row")
+            asked = self._journal.reading("SELECT * FROM asked WHERE question IS NOT NULL ORDER BY question, row")
             for question, same in itertools.groupby(asked, lambda each: each[1]):
                 sampled, mark = self._shape.is_sampled(question), hash(question)
                 for repeat, (row, _, line, part, _) in enumerate(same):
@@ -163,7 +163,7 @@ class Plan:
         )
 
     def each_due(self) -> Iterator[Due]:
-        return map(Due._make, self._db.execute("SELECT * FROM due CROSS JOIN jobs USING (job) ORDER BY job"))
+        return map(Due._make, self._journal.reading("SELECT * FROM due CROSS JOIN jobs USING (job) ORDER BY job"))
 
     def due_rows(self) -> int:
         return int(self._db.execute("SELECT ifnull(sum(rows), 0) FROM due CROSS JOIN jobs USING (job)").fetchone()[0])
@@ -238,7 +238,7 @@ class Plan:
 
     def outcomes(self) -> Iterator[tuple[int, int, int, Outcome]]:
         """In the table's order: each row that has a job, the hash of its question, and the job's number and end."""
-        found = self._db.execute(
+        found = self._journal.reading(
             f"""SELECT row, mark, number, {OUTCOME_COLUMNS} FROM links INDEXED BY links_by_row
             CROSS JOIN done USING (job) CROSS JOIN outcomes USING (number) ORDER BY row"""
         )
