@@ -176,3 +176,13 @@ def test_rows_of_an_int8_head_serve_as_embeddings(kernels):
     weight, tokens = torch.randn(99, 72), torch.tensor([[98, 0, 17]])
     rows = NativeLinear(weight, None, False, kernels, Store(), Format.INT8).weight_rows(tokens)
     torch.testing.assert_close(rows.float(), weight[tokens], atol=0.06, rtol=0)
+
+
+def test_gelu_equals_torchs_far_into_both_tails(kernels):
+    values = torch.cat([torch.linspace(-12, 12, 1999), torch.tensor([-1e30, 1e30, torch.nan])])
+    layer = NativeLinear(torch.zeros(len(values), 2), values, False, kernels, Store(), Format.AS_STORED)
+    source, target = (torch.zeros(1, columns, dtype=kernels.dtype) for columns in (2, len(values)))
+    kernels.run(native.OpList(layer.gelu_stages(source, target)), native.Step(rows=1))
+    expected = functional.gelu(values.double()).to(kernels.dtype)
+    rounding = torch.finfo(kernels.dtype).eps
+    torch.testing.assert_close(target[0], expected, atol=2e-7, rtol=rounding, equal_nan=True)

@@ -68,7 +68,8 @@ APART void TYPED(self_attend)(const Op *op, const Step *step, int64_t task, floa
     for (int64_t token = 0; token < length; token++) {
         const float *key = queries + token * stride + width, *value = key + width;
         for (int64_t d = 0; d < dim; d++) keys[d * padded_length + token] = key[d];
-        for (int64_t d = 0; d < padded; d += LANES) store(values + token * padded + d, load_upto(value + d, dim - d, 0));
+        for (int64_t d = 0; d < padded; d += LANES)
+            store(values + token * padded + d, load_upto(value + d, dim - d, 0));
     }
     const float *bias = op->bias ? op->bias + head * (2 * op->window - 1) + op->window - 1 : NULL;
     for (int64_t query = piece->first_query, stop = query + piece->queries; query < stop; query += TILE_ROWS) {
