@@ -47,6 +47,8 @@ def detect(lines: Sequence[bytes], name: str, options: ReadOptions, likely: str)
     best = max(fits.values())
     if not best.matches and _is_wanted_whole(lines, name, wanted):
         return NO_DELIMITER
+    if best.matches == 1 and not options.header_row:
+        _check_lone_name(lines, name, wanted, max(fits, key=fits.__getitem__))
     tied = [mark for mark, fit in fits.items() if fit == best]
     if len(tied) == 1:
         return tied[0]
@@ -62,6 +64,19 @@ def _is_wanted_whole(lines: Sequence[bytes], name: str, wanted: set[str]) -> boo
     return any(folded(cell) in wanted for _, cells, _ in Records(lines, NO_DELIMITER, name) for cell in cells)
 
 
+def _check_lone_name(lines: Sequence[bytes], name: str, wanted: set[str], mark: str) -> None:
+    """A first line that is the wanted name alone heads one column, unless it is the title of a wider table."""
+    rows = [(line, cells) for line, cells, _ in Records(lines, mark, name) if any(map(str.strip, cells))]
+    first, top = rows[0]
+    if len(top) == 1 and folded(top[0]) in wanted:
+        for line, cells in rows[1:]:
+            if len(cells) > 1 and not wanted.isdisjoint(map(folded, cells)):
+                raise BadInput(
+                    f"{name}: the header may be row {first:,}, above one column, or row {line:,}, above several. "
+                    f"Pass --header-row {first} or --header-row {line}."
+                )
+
+
 def _fit(rows: Sequence[Sequence[str]], wanted: set[str], *, header_is_first: bool) -> _Fit | None:
     """Of the best header of several cells, if any row could be one."""
     counts = [len(cells) for cells in rows]
@@ -71,7 +86,8 @@ def _fit(rows: Sequence[Sequence[str]], wanted: set[str], *, header_is_first: bo
     for index, cells in enumerate(rows[: 1 if header_is_first else _TITLE_ROWS if lone_name else None]):
         below = counts[index + 1 :]
         matches = len(wanted.intersection(map(folded, cells)))
-        steady = below.count(len(cells)) >= 0.8 * len(below) > 0
+        prose = all(cell.startswith(" ") for cell in cells[1:])
+        steady = not prose and below.count(len(cells)) >= 0.8 * len(below) > 0
         if len(cells) > 1 and (index == 0 or steady or (matches and not lone_name)):
             fits.append(_Fit(matches, everywhere[len(cells)] / len(rows)))
     return max(fits, default=None)

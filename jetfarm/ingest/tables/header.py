@@ -14,6 +14,7 @@ FIRST_ROWS = 100  # that `find_header` should see, counted from --header-row if 
 _ONE_COLUMN_TITLES = 3
 
 _FIGURE = re.compile(r"[-+$€£]?\d[\d\s.,:/%TZ+-]*")
+_YEAR = re.compile(r"\b(?:19|20)\d\d\b")
 
 
 class StandIn(str):
@@ -83,17 +84,36 @@ def _found(first_rows: Sequence[tuple[int, Sequence[str]]], name: str, options: 
     if matches[by_shape] or not _are_names(rows[index]):
         return by_shape
     above = [rows[earlier] for earlier in rows if earlier < index]
+    set_apart = index - 1 not in rows
     if _filled(rows[index]) == width == 1:
-        settled = len(above) <= _ONE_COLUMN_TITLES
+        below = [rows[later] for later in rows if later > index]
+        settled = _heads_one_column(above, rows[index], below, set_apart=set_apart)
     else:
-        settled = not any(_filled(cells) >= _filled(rows[index]) and _are_names(cells) for cells in above)
-    if settled or index - 1 not in rows:
+        settled = set_apart or not any(_filled(cells) >= _filled(rows[index]) and _are_names(cells) for cells in above)
+    if settled:
         return index
     first, second = first_rows[by_shape][0], first_rows[index][0]
     raise BadInput(
         f"{name}: the header may be row {first:,}, which looks like one, or row {second:,}, which has the columns "
         f"that the run reads. Pass --header-row {first} or --header-row {second}."
     )
+
+
+def _heads_one_column(
+    above: Sequence[Sequence[str]], row: Sequence[str], below: Sequence[Sequence[str]], *, set_apart: bool
+) -> bool:
+    """In one column a title, a name and a value have the same shape, so only their words tell them apart."""
+    if len(above) > _ONE_COLUMN_TITLES or row in below:
+        return False
+    if any(_words(cells) <= _words(row) for cells in above[1:]):
+        return False
+    if set_apart or _YEAR.search(above[0][0]):
+        return True
+    return bool(below) and median_high(map(_words, below)) > _words(row)
+
+
+def _words(cells: Sequence[str]) -> int:
+    return sum(len(cell.split()) for cell in cells)
 
 
 def _filled(cells: Sequence[str]) -> int:

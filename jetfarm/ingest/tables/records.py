@@ -19,6 +19,7 @@ _LONG_CELL = f"A cell is longer than the limit of {limits.CELL_BYTES:,} bytes."
 _SHORT_BYTES = 100_000  # the csv module takes cells up to 131,072, by a setting that is the whole process's
 
 _REST_OF_CELL = re.compile(rb'(?:[^"]++|"")*+"')
+_NUMBERED = re.compile(rb'([^\d"]{0,40})(\d{1,20})')
 
 Record = tuple[int, list[str], str | None]  # its first line, its cells, its fault
 
@@ -64,7 +65,11 @@ class Records:
         if len(line) > limits.ROW_BYTES:
             return (number, [], _LONG_ROW), 0
         cells, taken, fault = self._cut(number, line, look_ahead=True)
-        if taken and self._width and len(cells) != self._width and self._are_rows(taken):
+        if (
+            taken
+            and self._width
+            and (self._count_on([line, *taken]) if len(cells) == self._width else self._are_rows(taken))
+        ):
             # Two stray quotes happened to pair up.
             self._returned.extendleft(reversed(taken))
             cells, taken, fault = self._cut(number, line, look_ahead=False)
@@ -136,6 +141,20 @@ class Records:
     def _are_rows(self, lines: Sequence[bytes]) -> bool:
         counts = [line.count(self._mark) + 1 for line in lines[:100] if not line.isspace()]
         return 2 * counts.count(self._width) > len(counts)
+
+    def _count_on(self, lines: Sequence[bytes]) -> bool:
+        """Whether each is a whole row whose id is one more than the last. Two lines of CSV may be so by chance."""
+        if self._width < 2 or len(lines) < (2 if self._delimiter == "\t" else 3):
+            return False
+        expected = None
+        for line in lines:
+            found = _NUMBERED.fullmatch(line.partition(self._mark)[0])
+            if not found or line.count(self._mark) + 1 != self._width:
+                return False
+            if expected not in (None, (found[1], int(found[2]))):
+                return False
+            expected = found[1], int(found[2]) + 1
+        return True
 
 
 def _closing(line: bytes, at: int) -> int:

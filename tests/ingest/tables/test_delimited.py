@@ -59,6 +59,28 @@ def test_in_a_file_of_one_column_a_line_is_a_cell(tmp_path):
     assert column(path) == ["Hello, world", "sound, text, film", 'a\n"b"', "x; y", "Yes, no"]
 
 
+@pytest.mark.parametrize(
+    ("values", "wanted"), [("a, b\nc, d", ()), ("a, b\nc, d", ("prompt",)), ("a; b\nc; d", ("reveiw",))]
+)
+def test_one_column_keeps_its_name_when_the_run_asks_for_another(tmp_path, values, wanted):
+    found = texts(save(tmp_path, "a.csv", f"review\n{values}\n"), wanted=wanted)
+    assert found == [{"review": value} for value in values.split("\n")]
+
+
+def test_one_column_whose_value_could_be_a_header_is_refused_until_the_flag_settles_it(tmp_path):
+    path = save(tmp_path, "a.csv", "text\ncall,text\nmail,fax\n")
+    with pytest.raises(BadInput, match="--header-row 1 or --header-row 2"):
+        rows(path)
+    assert column(path, header_row=1) == ["call,text", "mail,fax"]
+    assert column(path, header_row=2) == ["fax"]
+
+
+def test_stray_quotes_in_one_column_do_not_swallow_the_numbered_rows_between(tmp_path):
+    assert column(save(tmp_path, "a.csv", 'id,text\nr1,"open\nr2,b\nr3,size 5"\n')) == [2, "b", 'size 5"']
+    assert column(save(tmp_path, "a.tsv", 'id\ttext\n9\t"Hello.\n10\tBye."\n')) == ['"Hello.', 'Bye."']
+    assert column(save(tmp_path, "b.csv", 'id,text\n1,"Add\n2,3\n4,5"\n')) == ["Add\n2,3\n4,5"]
+
+
 def test_two_delimiters_that_fit_alike_are_refused_until_the_flag_settles_it(tmp_path):
     path = save(tmp_path, "a.csv", "a,b;c\n1,2;3\n")
     with pytest.raises(BadInput, match="--delimiter comma or --delimiter semicolon"):

@@ -36,7 +36,9 @@ def test_the_header_is_found_below_titles_with_or_without_a_known_column(text, i
 @pytest.mark.parametrize(
     ("text", "index"),
     [
-        ("Reviews|text|a|b", 1),
+        ("Reviews|text|It broke|Works well", 1),
+        ("Reviews||text|a|b", 2),
+        ("Reviews of 2024|By Ann|text|a|b", 2),
         ("Author:,Ann|id,text|1,a", 1),
         ("Exported,2024-01-05|id,text|1,a", 1),
         ("Author,Ann||id,text|1,a", 2),
@@ -51,7 +53,18 @@ def test_a_value_that_equals_a_mistyped_name_is_no_header():
     assert header("id,kind|1,image|2,text|3,image").index == 0
 
 
-@pytest.mark.parametrize("text", ["name,kind|a,text|b,image", "kind|a|b|c|text|d"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name,kind|a,text|b,image",
+        "kind|a|b|c|text|d",
+        "kind|text|image",
+        "Kind of file|image|text|video",
+        "kind|image||text|video",
+        "kind|text|moving image|text|still image",
+        "kind|text",
+    ],
+)
 def test_two_plausible_headers_are_refused_until_the_flag_settles_it(text):
     with pytest.raises(BadInput, match=r"--header-row 1 or --header-row \d"):
         header(text)
