@@ -1,12 +1,12 @@
 """Parquet's columns on their way to Parquet. They stay Arrow's arrays, so they arrive exactly as they were."""
 
-import json
 from collections.abc import Sequence
 from typing import cast
 
 import pyarrow as pa
 
 from jetfarm.errors import BadInput
+from jetfarm.ingest.tables.arrow_metadata import without_stale_types
 from jetfarm.ingest.tables.columnar import Cells
 from jetfarm.ingest.tables.parquet_table import ParquetBlock
 from jetfarm.ingest.tables.rows import Row, Table
@@ -85,7 +85,7 @@ def united(parts: Sequence[tuple[str, pa.Schema]]) -> pa.Schema:
                     f"before it. {_WAY_OUT}"
                 ) from None
     changed = {field.name for field in first if fields[field.name].type != field.type}
-    return pa.schema(fields.values(), _without_stale_types(first.metadata or {}, changed) or None)
+    return pa.schema(fields.values(), without_stale_types(first.metadata or {}, changed) or None)
 
 
 def _wider(known: pa.Field, field: pa.Field) -> pa.Field:
@@ -103,17 +103,3 @@ def _wider(known: pa.Field, field: pa.Field) -> pa.Field:
             for either in (known, field)
         )
     return pa.unify_schemas([pa.schema([known]), pa.schema([field])], promote_options="permissive").field(0)
-
-
-def _without_stale_types(metadata: dict[bytes, bytes], changed: set[str]) -> dict[bytes, bytes]:
-    """pandas would cast a widened column back to the type that the first part gave it."""
-    if not changed or b"pandas" not in metadata:
-        return metadata
-    try:
-        described = json.loads(metadata[b"pandas"])
-        for column in described["columns"]:
-            if column["field_name"] in changed:
-                column.update(pandas_type="object", numpy_type="object", metadata=None)
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return metadata
-    return metadata | {b"pandas": json.dumps(described).encode()}

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterable
+from itertools import dropwhile, zip_longest
+from urllib.parse import unquote
 
 from jetfarm.errors import BadInput
 from jetfarm.ingest.tables import formats, limits
@@ -10,6 +12,8 @@ _JOURNAL = re.compile(rf"(?:{'|'.join(map(re.escape, formats.EXTENSIONS))})\.jet
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "_temporary"}
 _NOTE = re.compile(r"(?:readme|licen[cs]e)(?:\.txt|\.rst)?|.*\.(?:md|crc)", re.IGNORECASE)
 _MARKER = re.compile(r"_(?:success|metadata|common_metadata|(?:started|committed)_\w+)", re.IGNORECASE)
+_PARTITION = re.compile(r"([^=]+)=(.*)", re.DOTALL)
+_NULL = "__HIVE_DEFAULT_PARTITION__"
 _DIGITS = re.compile(r"([0-9]+)")
 
 
@@ -34,6 +38,13 @@ def in_order(found: Iterable[str], source: str) -> list[str]:
     if not paths:
         raise BadInput(f"{source}: no file of rows is there. Hidden files, notes and this run's output do not count.")
     return sorted(paths, key=lambda path: ([_natural(step) for step in path.split("/")], path))
+
+
+def partition(path: str, source: str) -> dict[str, str | None]:
+    """The columns that pandas and Spark move into folder names, as `year=2024`, below what `source` spells out."""
+    steps = zip_longest(path.split("/")[:-1], source.split("/"), fillvalue="")
+    found = (_PARTITION.fullmatch(step) for step, _ in dropwhile(lambda pair: pair[0] == pair[1], steps))
+    return {unquote(each[1]): None if each[2] == _NULL else unquote(each[2]) for each in found if each}
 
 
 def _natural(name: str) -> list[tuple[str, int]]:

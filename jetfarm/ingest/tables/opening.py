@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib
+import io
 import shutil
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from types import ModuleType
 from typing import IO
 
 from jetfarm.errors import BadInput
-from jetfarm.ingest.tables import formats, gzipped, json_documents, sources
+from jetfarm.ingest.tables import formats, gzipped, json_documents, listing, sources
 from jetfarm.ingest.tables.delimited import Delimited
 from jetfarm.ingest.tables.delimited_output import DelimitedOutput
 from jetfarm.ingest.tables.json_output import JsonOutput
@@ -28,7 +29,7 @@ def open_table(source: str, options: ReadOptions, *, exclude: Collection[Path] =
     with contextlib.closing(Spool()) as spool:
         found = sources.find(source, spool, exclude)
         kinds: dict[str, str] = {}
-        parts = []
+        parts, labels = [], []
         for file in found.files:
             if found.in_folder and not given:
                 formats.check_part(file.name)
@@ -36,9 +37,15 @@ def open_table(source: str, options: ReadOptions, *, exclude: Collection[Path] =
                 kinds.setdefault(opened[0], file.name)
                 formats.check_alike(kinds, found.name)
                 parts.append(opened[1])
-        if not parts:
-            raise BadInput(f"{found.name} is empty: it has no rows.")
-        yield FileTable(found.name, parts, next(iter(kinds)), [file.path for file in found.files if file.path])
+                labels.append(listing.partition(file.name, found.name))
+        paths = [file.path for file in found.files if file.path]
+        if parts:
+            yield FileTable(found.name, parts, next(iter(kinds)), paths, labels)
+        elif all((given or formats.EXTENSIONS.get(formats.extension(file.name))) == "jsonl" for file in found.files):
+            # Only in this format is an empty file a well-formed table.
+            yield FileTable(found.name, [JsonLines(Text(io.BytesIO, found.name, None))], "jsonl", paths, [{}])
+        else:
+            raise BadInput(f"{found.name} is empty: it has no header and no rows. Export it again.")
 
 
 def _part(file: sources.File, given: str | None, options: ReadOptions, spool: Spool) -> tuple[str, Table] | None:

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from jetfarm.errors import BadInput
 from jetfarm.ingest.tables import arrow_values, limits, parquet_pages, spool
+from jetfarm.ingest.tables.arrow_metadata import without_stale_types
 from jetfarm.ingest.tables.columnar import Block, positions
 from jetfarm.ingest.tables.parquet_pacing import BATCH_BYTES, BATCH_ROWS, Pace, pace
 from jetfarm.ingest.tables.rows import Row
@@ -39,11 +40,21 @@ class ParquetTable:
         with self._opened("ms") as (_, parquet):
             self._int96_unit = "ns" if _int96_fits_nanoseconds(parquet) else "us"
         with self._opened(self._int96_unit) as (_, parquet):
-            self.schema: pa.Schema = parquet.schema_arrow
+            self._stored: pa.Schema = parquet.schema_arrow
+            self.schema = self._stored
             self.columns: Sequence[str] = self.schema.names
         if len(self.columns) > limits.COLUMNS:
             raise BadInput(f"{name} has more than the limit of {limits.COLUMNS:,} columns. Leave some out.")
         self._positions = positions(name, self.columns)
+        self._labels: list[pa.Scalar] = []
+
+    def label(self, cells: Mapping[str, str | None]) -> None:
+        """Adds columns of text that are the same in every row."""
+        self._labels = [pa.scalar(cell, pa.string()) for cell in cells.values()]
+        fields = [*self._stored, *(pa.field(column, pa.string()) for column in cells)]
+        self.schema = pa.schema(fields, without_stale_types(self._stored.metadata or {}, set(cells)) or None)
+        self.columns = self.schema.names
+        self._positions = positions(self.name, self.columns)
 
     def place(self, row: Row) -> str:
         return f"{self.name}, row {row.line:,}"
@@ -54,9 +65,9 @@ class ParquetTable:
 
     def _blocks(self) -> Iterator[tuple[int, Block]]:
         with self._opened(self._int96_unit) as (file, parquet):
-            if not parquet.schema_arrow.equals(self.schema):
+            if not parquet.schema_arrow.equals(self._stored):
                 raise BadInput(f"{self.name} changed while it was being read. Run the command again.")
-            leaves: dict[str, list[int]] = {column: [] for column in self.columns}
+            leaves: dict[str, list[int]] = {column: [] for column in self._stored.names}
             for leaf, path in enumerate(parquet.reader.column_paths):
                 leaves[path[0]].append(leaf)
             line = 1
@@ -68,6 +79,9 @@ class ParquetTable:
                 for batch in _joined(self._batches(parquet, number, leaves, paced)):
                     batch.validate(full=True)  # text that is not UTF-8, above all, while no work has been paid for
                     self._check_sizes(batch, line)
+                    if self._labels:
+                        arrays = [*batch.columns, *(pa.repeat(label, len(batch)) for label in self._labels)]
+                        batch = pa.RecordBatch.from_arrays(arrays, schema=self.schema)
                     yield line, ParquetBlock(batch, self._positions, group)
                     line += len(batch)
             if leaves and line - 1 != parquet.metadata.num_rows:
@@ -159,7 +173,7 @@ class ParquetTable:
             ]
             for pieces in zip(*spools, strict=True):
                 arrays = [array for piece in pieces for array in piece.columns]
-                yield pa.RecordBatch.from_arrays(arrays, schema=self.schema)
+                yield pa.RecordBatch.from_arrays(arrays, schema=self._stored)
 
     def _check_sizes(self, batch: pa.RecordBatch, line: int) -> None:
         if batch.get_total_buffer_size() <= limits.CELL_BYTES:

@@ -72,6 +72,36 @@ def test_a_folder_gives_its_parts_in_natural_order_and_skips_what_holds_no_rows(
     assert column(f"{tmp_path}/day=*") == names[1:3]
 
 
+@pytest.mark.parametrize("out", ["jsonl", "csv", "parquet", "xlsx"])
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet", "xlsx"])
+def test_a_folder_named_for_a_value_gives_its_column_back(tmp_path, kind, out):
+    content = converted(save(tmp_path, "a.csv", part("a")), f"b.{kind}")
+    for folder in ("month=01/city=S%C3%A3o%2FP", "month=02/city=Rome/ID=9"):
+        save(tmp_path, f"run=1/{folder}/part.{kind}", content)
+    first = {"id": "1", "text": "a", "month": "01", "city": "São/P"}
+    both = [first, first | {"month": "02", "city": "Rome"}]
+    assert texts(save(tmp_path, f"out.{out}", converted(tmp_path / "run=1", f"out.{out}"))) == both
+    assert texts(f"{tmp_path}/run=1/*1/*/*.{kind}") == [first]
+
+
+def test_pandas_reads_the_output_of_a_table_that_it_partitioned(tmp_path):
+    import pandas as pd
+
+    frame = pd.DataFrame({"text": ["a", "b"], "year": pd.array([2024, None], "Int64")})
+    frame.to_parquet(tmp_path / "in", partition_cols=["year"])
+    years = pd.read_parquet(io.BytesIO(converted(tmp_path / "in", "out.parquet")))["year"]
+    assert (years[0], pd.isna(years[1])) == ("2024", True)
+
+
+def test_only_json_lines_may_be_empty(tmp_path):
+    assert converted(save(tmp_path, "parts/a.jsonl", ""), "b.jsonl") == b""
+    assert rows(save(tmp_path, "parts/b.jsonl.gz", gzip.compress(b"\n"))) == rows(tmp_path / "parts") == []
+    assert rows(save(tmp_path, "a", ""), input_format="jsonl") == []
+    for name in ("a", "a.json", "a.csv", "a.parquet"):
+        with pytest.raises(BadInput, match="is empty"):
+            rows(save(tmp_path, name, ""))
+
+
 def test_a_row_knows_its_part(tmp_path):
     paths = [save(tmp_path, "a.jsonl", '{"text":"a"}'), save(tmp_path, "b.json", '[{"text":"b"}]')]
     with open_table(str(tmp_path), ReadOptions()) as table:
