@@ -17,6 +17,7 @@ STRING = rb'"[^"\\\r\n]*+(?:\\[^\r\n][^"\\\r\n]*+)*+"'
 _decode = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 TOKEN = re.compile(STRING + rb'|"[^\r\n]*|[][{}]')  # a string ends on its line, closed or not
 _TOO_WIDE = f"has more than the limit of {limits.COLUMNS:,} columns"
+_QUOTED_BYTES = 200
 _GAP = re.compile(r"[\s:,]*")
 _OFFSET = re.compile(r" \(byte \d+\)")  # which would make each fault a cause of its own in the summary
 
@@ -48,9 +49,16 @@ def parse_row(number: int, data: bytes, text: Text, subject: str = "The line") -
         cells = _decode(data)
     except (msgspec.DecodeError, RecursionError) as error:
         if (lenient := _lenient(data)) is None:
-            return Row(number, {}, f"{subject} is not a JSON object: {_OFFSET.sub('', str(error))}.")
+            # The summary groups errors by how they begin, so the row's own text comes last.
+            cause = f"{subject} is not a JSON object, so the output has none of its cells. The parser says"
+            return Row(number, {}, f"{cause}: {_OFFSET.sub('', str(error))}. Its text is {_quoted(data)}.")
         cells = lenient
     return Row(number, cells) if len(cells) <= limits.COLUMNS else Row(number, {}, f"{subject} {_TOO_WIDE}.")
+
+
+def _quoted(data: bytes) -> str:
+    start = data[:_QUOTED_BYTES].decode(errors="ignore").strip()
+    return repr(start) + (" and more" if len(data.rstrip()) > _QUOTED_BYTES else "")
 
 
 def _excess(data: bytes) -> str | None:

@@ -94,6 +94,12 @@ def test_a_malformed_row_of_an_array_fails_alone_with_its_line(tmp_path, monkeyp
         assert rows(path)[1].fault.endswith("on line 3.")
 
 
+def test_a_malformed_line_has_its_start_in_its_error(tmp_path):
+    short, long = rows(save(tmp_path, "a.jsonl", '{"id": 7, "text": "é\x1b\r\n{"id": 8, "text": "' + "é" * 9999))
+    assert short.fault.endswith("""Its text is '{"id": 7, "text": "é\\x1b'.""")
+    assert long.fault.endswith(f"""Its text is '{{"id": 8, "text": "{"é" * 90}' and more.""")
+
+
 def test_a_line_past_a_limit_fails_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "ROW_BYTES", 300_000)
     lines = [{"text": "a" * 2_000_000}, dict.fromkeys(range(16_385), 0), {"text": "[" * 500}]
