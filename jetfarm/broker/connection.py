@@ -7,7 +7,7 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 import nats.errors
@@ -207,6 +207,27 @@ class Connection:
                 "Is JetStream on, and has a dispatcher started?"
             )
         return message
+
+    async def request_each(self, subject: str, requests: Sequence[tuple[bytes, dict[str, str] | None]]) -> list[bytes]:
+        """One try at each body with its headers, at a fraction of `request`'s cost. No answer is an empty one."""
+        answers, owed, news = [b""] * len(requests), len(requests), asyncio.Event()
+        inbox = self.new_inbox()
+
+        def on_answer(message: Message) -> None:
+            nonlocal owed
+            answers[int(message.subject.rpartition(".")[2])] = message.data
+            owed -= 1
+            if not owed:
+                news.set()
+
+        with contextlib.suppress(TimeoutError, nats.errors.Error):
+            async with self.listen(f"{inbox}.*", on_answer):
+                for number, (data, headers) in enumerate(requests):
+                    if not self.client.is_connected:
+                        return answers
+                    await self.client.publish(subject, data, f"{inbox}.{number}", headers)
+                await asyncio.wait_for(news.wait(), REQUEST_TIMEOUT_S)
+        return answers
 
     def retries(self) -> "Retries":
         return Retries(self, self.patience_s)

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Sequence
 
 import msgspec
 
@@ -18,6 +19,7 @@ IDLE_CONSUMER_S = 3600.0
 WAKE_EVERY_S = 60.0
 
 _encode = msgspec.msgpack.Encoder().encode
+_decode_ack = msgspec.json.Decoder(PubAck).decode
 
 
 class Publisher:
@@ -47,6 +49,17 @@ class Publisher:
                         "Try later, add workers, or raise streams.jobs_mb or streams.lane_jobs."
                     )
                 )
+        await self._wake(lane, subject)
+
+    async def offer(self, lane: Lane, jobs: Sequence[tuple[str, Job]]) -> list[bool]:
+        """One quick try at many jobs, each with its key. Any that is not known to be accepted is for `publish`."""
+        subject, plain = self._connection.names.job(lane), self._connection.old_cluster
+        requests = [(_encode(job), None if plain else {"Nats-Msg-Id": key}) for key, job in jobs]
+        answers = await self._connection.request_each(subject, requests)
+        await self._wake(lane, subject)
+        return [bool(answer) and _decode_ack(answer).error is None for answer in answers]
+
+    async def _wake(self, lane: Lane, subject: str) -> None:
         # Dispatchers look for new lanes once a second; this spares a first job that wait.
         if time.monotonic() - self._woken_s > WAKE_EVERY_S:
             self._woken, self._woken_s = set(), time.monotonic()
@@ -63,10 +76,13 @@ async def subjects_in_use(connection: Connection) -> dict[str, int]:
 async def backlog(connection: Connection, lane: Lane) -> tuple[int, int | None, int]:
     """JOBS' last sequence, that of the lane's oldest job, and how many the lane holds."""
     stream, subject = connection.names.jobs_stream, connection.names.job(lane)
-    state = (await jetstream.stream_info(connection, stream, subject)).state
-    count = state.subjects.get(subject, 0)
-    oldest = await jetstream.next_message(connection, stream, 0, subject) if count else None
-    return state.last_seq, oldest.seq if oldest else None, count
+    # With a wildcard: for a literal subject, 2.9.10 counts nothing once the block of its first message has gone.
+    any_priority = connection.names.under("jobs", "*", lane.tokens.partition(".")[2])
+    state = (await jetstream.stream_info(connection, stream, any_priority)).state
+    if not (count := state.subjects.get(subject, 0)):
+        return state.last_seq, None, 0
+    oldest = await jetstream.next_message(connection, stream, 0, subject)
+    return state.last_seq, oldest.seq if oldest else state.first_seq, count
 
 
 def consumer_name(lane: Lane) -> str:

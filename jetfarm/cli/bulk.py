@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from jetfarm.ingest.bulk.shapes import Shape
 from jetfarm.ingest.bulk.target import Target, check_writable, journal_path
 from jetfarm.ingest.bulk.template import Template
 from jetfarm.ingest.compare.labels import Labels
+from jetfarm.ingest.tables import cells
 from jetfarm.ingest.tables.opening import open_output, open_table, output_format
 from jetfarm.ingest.tables.rows import Output, ReadOptions, Table, WriteOptions
 from jetfarm.protocol.about import About
@@ -37,6 +39,14 @@ SOME_ROWS_FAILED = 3
 
 def template_of(files: RunFlags) -> Template:
     return Template("{prompt}" if files.prompt is None else files.prompt)
+
+
+class _NoPandas:
+    """Where it finds pandas, pyarrow imports it to see whether a list is pandas': half a second, and 50 MB."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name=name)
 
 
 @dataclass
@@ -54,6 +64,7 @@ class Command:
 
     def carry_out(self, wanted: Sequence[str], shape_for: Callable[[Table], Shape]) -> int:
         """Returns the exit status. `wanted` are the columns that it reads."""
+        sys.meta_path.insert(0, _NoPandas())
         files, options, written = self.files, self._options(), self._checked_paths()
         reading = ReadOptions(
             input_format=files.input_format,
@@ -75,7 +86,7 @@ class Command:
             output = open_output(files.output, shape.repeated(table), shape.added, guard) if files.output else None
             if files.dry_run or not (files.output and output):
                 return loop.run(self._dry_run(run, output))
-            target = Target(files.output, opened, self._origin(files.output), overwrite=files.overwrite)
+            target = Target(files.output, opened, self._origin(table, files.output), overwrite=files.overwrite)
             return loop.run(self._run(run, output, target, Path(table.name).stem))
 
     def _options(self) -> Options:
@@ -91,6 +102,7 @@ class Command:
             max_cost_nanos=None if files.max_cost is None else nanos_of(files.max_cost, "--max-cost"),
             retry_failed=files.retry_failed,
             restart=files.restart,
+            keep_going=files.keep_going,
             detach=files.detach,
             labels=self.labels,
         )
@@ -104,20 +116,23 @@ class Command:
             check_writable(output)
         if summary_path and not summary_path.is_char_device() and not summary_path.is_fifo():
             check_writable(summary_path)
+            if not (self.files.overwrite or summary.may_replace(summary_path)):
+                raise BadInput(f"{summary_path} exists, and is no summary. Name another, or pass --overwrite.")
         if output and summary_path and any(_is_same(summary_path, each) for each in (output, journal_path(output))):
             raise BadInput("The input, the output and the summary must be different files.")
         return [path for path in (output, summary_path) if path]
 
-    def _origin(self, output: Path) -> str:
+    def _origin(self, table: Table, output: Path) -> str:
         """The same from any folder, and after both files have moved together."""
         source = self.files.source
         if source == "-" or source.startswith(("/dev/", "/proc/")):
-            source = "-"
+            first = next(table.rows(), None)  # a pipe has no name to know it by
+            source = repr({name: cells.as_json(cell) for name, cell in first.cells.items()} if first else None)
         elif "://" in source:
             source = source.partition("?")[0]  # a signed URL is new each time
         else:
             source = os.path.relpath(os.path.realpath(source), os.path.realpath(output.parent))
-        return f"{self.verb} {source}"
+        return f"{self.verb} {source} {self.files.sheet}"
 
     async def _run(self, run: BulkRun, output: Output, target: Target, stem: str) -> int:
         def write() -> None:
@@ -133,7 +148,7 @@ class Command:
             if run.has_jobs and not await self._through_a_farm(run, stack, stem):
                 display.close()
                 print(run.tally.run)
-                self._sum_up(run, "detached", summary.detached(run.tally))
+                self._sum_up(run, "detached", [*summary.detached(run.tally), *self._one_off()])
                 return 0
             await run.aside(write)
             display.close()
@@ -157,8 +172,12 @@ class Command:
                 finally:
                     self._began_s = self._began_s if was_ready else waiting.moving_since_s or time.monotonic()
         except RunStopped:
-            self._sum_up(run, "stopped", [summary.spent(run.tally)])
+            self._sum_up(run, "stopped", [summary.spent(run.tally), *self._one_off()])
             raise
+
+    def _one_off(self) -> list[str]:
+        flag = "--restart" if self.files.restart else "--retry-failed" if self.files.retry_failed else None
+        return [f"Leave out {flag} next time, or it takes effect again."] if flag else []
 
     def _sum_up(self, run: BulkRun, status: summary.Status, lines: Sequence[str]) -> None:
         self._write_summary(summary.fields(run.tally, status, time.monotonic() - self._began_s))

@@ -86,7 +86,8 @@ class Upstream:
 
     def edition(self) -> str:
         address = urlsplit(self.settings.url)  # without its login and query, where a key may stand
-        return short_hash(address.hostname or "", address.path, self.settings.model or self.model, chars=EDITION_CHARS)
+        host = address.netloc.rpartition("@")[2]
+        return short_hash(host, address.path, self.settings.model or self.model, chars=EDITION_CHARS)
 
     def load(self, config: Config, threads: int | None) -> Engine:
         from jetfarm.workers.engines.upstream.engine import UpstreamEngine

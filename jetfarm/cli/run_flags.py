@@ -45,6 +45,7 @@ class RunFlags:
     ] = None
     detach: Annotated[bool, _trying("--detach", "Leave the run to a standing farm, to collect it later.")] = False
     retry_failed: Annotated[bool, _trying("--retry-failed", "Run the rows that failed again, and no others.")] = False
+    keep_going: Annotated[bool, _trying("--keep-going", "Do not stop when all the first rows fail.")] = False
     restart: Annotated[bool, _trying("--restart", "Forget earlier tries, and run every row again.")] = False
     overwrite: Annotated[bool, _trying("--overwrite", "Replace an output that is not this run's.")] = False
 
@@ -56,7 +57,9 @@ class RunFlags:
     header_row: Annotated[
         int | None, _file("--header-row", "The line or row that names the columns.", metavar="N", min=1)
     ] = None
-    sheet: Annotated[str | None, _file("--sheet", "Of an xlsx file; or the key of the array in a JSON object.", metavar="NAME")] = None
+    sheet: Annotated[
+        str | None, _file("--sheet", "Of an xlsx file; or the key of the array in a JSON object.", metavar="NAME")
+    ] = None
     no_formula_guard: Annotated[
         bool, _file("--no-formula-guard", "In CSV, put no ' before model output that looks like a formula.")
     ] = False

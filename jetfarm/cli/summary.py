@@ -4,12 +4,15 @@ import dataclasses
 from pathlib import Path
 from typing import Literal
 
+import msgspec
+
 from jetfarm.ingest.bulk.tally import Tally
 from jetfarm.protocol.money import money_text
 
 Status = Literal["done", "detached", "stopped"]
 
 CAUSES_SHOWN = 10
+MOST_BYTES = 1024 * 1024
 _COUNTS = ("rows", "done", "failed", "resumed", "duplicates", "prompt_tokens", "cached_tokens", "completion_tokens")
 
 
@@ -24,6 +27,18 @@ def fields(tally: Tally, status: Status, seconds: float) -> dict[str, object]:
         "labelled": tally.labelled,
         "accuracy": tally.accuracy,
     }
+
+
+def may_replace(path: Path) -> bool:
+    """Whether the file is absent, empty or an earlier summary."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(MOST_BYTES)
+        return not start or "cached_tokens" in msgspec.json.decode(start, type=dict[str, msgspec.Raw])
+    except FileNotFoundError:
+        return True
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError):
+        return False
 
 
 def spent(tally: Tally) -> str:

@@ -85,6 +85,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     cost_nanos: int = 0
     served_model: str = ""  # the model that ran it; empty if none did
     provider: str = ""  # the upstream provider that ran it; empty for the farm's own engines
+    edition: str = ""  # of the model that ran it
     worker: str = ""
     worker_us: int = 0  # this job's share of the engine's busy time
     queued_ns: int  # the job's JOBS timestamp

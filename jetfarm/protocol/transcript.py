@@ -37,6 +37,7 @@ class Meter(msgspec.Struct, frozen=True, omit_defaults=True):
     served_model: str = ""
     provider: str = ""
     price: Price = Price()  # here, since a dispatcher that ends a stream cannot know whose price applies
+    edition: str = ""
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):
@@ -117,6 +118,7 @@ class Transcript:
             cost_nanos=self.meter.price.cost_nanos(usage),
             served_model=self.meter.served_model,
             provider=self.meter.provider,
+            edition=self.meter.edition,
             worker=ending.worker,
             worker_us=self.meter.worker_us,
             queued_ns=ticket.queued_ns,

@@ -100,6 +100,7 @@ class HeldJob:
                 self._source.served_model,
                 self._source.provider,
                 self.ticket.price,
+                self._source.edition,
             )
             ending = self._ending(output) if output.done else None
             if token_log:

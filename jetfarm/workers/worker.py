@@ -202,7 +202,7 @@ class Worker:
         if tickets:
             self._alone = batch.alone
             self._changed.set()  # the receipt tells only the sender
-        source = Meter(served_model=self._model, provider=self._origin.provider)
+        source = Meter(served_model=self._model, provider=self._origin.provider, edition=self._edition)
         for ticket in tickets:
             job = HeldJob(self._connection, self.name, source, ticket, next(self._request_ids))
             self._held[ticket.seq] = (job, self._tasks.spawn(self._see_through(job)))

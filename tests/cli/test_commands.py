@@ -118,6 +118,7 @@ def test_an_unreachable_broker_gets_one_line(cli, command):
         (["run", "missing.jsonl", "-o", "out.jsonl", "--model=m"], "missing.jsonl: No such file"),
         (["run", "in.jsonl", "-o", "out.doc", "--model=m"], "extension"),
         (["run", "in.jsonl", "--model=m"], "-o"),
+        (["run", "in.jsonl", "--model=m", "--dry-run", "--summary=bad.toml"], "is no summary"),
         (["run", "in.jsonl", "-o", "out.jsonl", "--model=m", "--detach"], "jetfarm up"),
         (["run", "in.jsonl", "-o", "out.jsonl", "--model=m", "--max-cost=$5"], "--max-cost takes an amount"),
         (["run", "in.jsonl", "-o", "in.jsonl", "--model=m"], "different files"),

@@ -28,6 +28,7 @@ class Outcome(msgspec.Struct, frozen=True, gc=False):
     usage: Usage = Usage()
     cost_nanos: int = 0
     served_model: str = ""
+    edition: str = ""
 
 
 def outcome_of(result: Result) -> Outcome:
@@ -40,4 +41,4 @@ def outcome_of(result: Result) -> Outcome:
             [array("f", vector).tobytes() for vector in result.embeddings or ()],
             result.finished_ns // 10**9,
         )
-    return Outcome(answer, result.usage, result.cost_nanos, result.served_model)
+    return Outcome(answer, result.usage, result.cost_nanos, result.served_model, result.edition)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,7 +23,8 @@ from jetfarm.protocol.money import money_text
 from jetfarm.protocol.results import Error
 from jetfarm.tasks import Tasks
 
-PUBLISHING = 256
+log = logging.getLogger(__name__)
+
 LOOK_EVERY_S = 1.0
 RECORD_EVERY_S = 0.05
 FEW_JOBS = 1024  # a dispatcher has this many in view, and so drops a repeat of one of them at once
@@ -35,20 +37,21 @@ class Terms:
     order: Callable[[bytes], Order]
     place: Callable[[int, str], str]  # of a line in a file
     heard: Callable[[Mapping[str, About]], None]  # what the farm says of the models, each time
+    all_cancelled: bool  # the jobs of earlier tries, which will be due again once that has ended them
     detach: bool
+    keep_going: bool
     max_cost_nanos: int | None
 
 
 class Exchange:
-    def __init__(self, line: Line, journal: Journal, plan: Plan, tally: Tally, terms: Terms, unfit: int) -> None:
-        """`unfit` rows of the tally's `done` made no job."""
+    def __init__(self, line: Line, journal: Journal, plan: Plan, tally: Tally, terms: Terms) -> None:
         self.sent = 0
         self._line = line
         self._journal = journal
         self._plan = plan
         self._tally = tally
         self._terms = terms
-        self._unfit = unfit
+        self._inherited = plan.waiting
         self._arrived: list[tuple[str, Outcome]] = []
         self._place: Cursor | None = None
         self._ended = 0
@@ -58,6 +61,7 @@ class Exchange:
         self._cancelled = False
         self._first_failure = ""
         self._news = asyncio.Event()
+        self._caught_up = asyncio.Event()
 
     async def run(self) -> None:
         """Returns once every job has ended, or with `detach`, is with the farm. Raises RunStopped."""
@@ -71,7 +75,7 @@ class Exchange:
             async with Tasks() as tasks:
                 for work in (self._collect, self._keep_recording, self._watch):
                     tasks.spawn(work())
-                while plan.due or (plan.waiting and not self._terms.detach) or self._cancelled:
+                while plan.due or self._cancelled or self._awaited():
                     self._news.clear()
                     if jobs := self._next():
                         await self._publish(jobs)
@@ -80,14 +84,17 @@ class Exchange:
         finally:
             self._record()
 
-    def _next(self) -> list[tuple[str, Order]]:
+    def _awaited(self) -> int:
+        return self._inherited * self._terms.all_cancelled if self._terms.detach else self._plan.waiting
+
+    def _next(self) -> list[tuple[str, Due]]:
         """The jobs to send now, which are in the journal by then. Raises RunStopped if there never will be any."""
         plan, tally = self._plan, self._tally
         if self._cancelled and not plan.waiting:
             raise RunStopped(f"The run {self._line.run} was cancelled. The same command resumes it.")
         if self._cancelled or not plan.due:
             return []
-        succeeded = tally.done > tally.failed
+        succeeded = tally.done > tally.failed or self._terms.keep_going
         room = pace.room(
             sent=self.sent, waiting=plan.waiting, due=plan.due, any_succeeded=succeeded, detach=self._terms.detach
         )
@@ -95,36 +102,35 @@ class Exchange:
             with self._journal.writing():
                 plan.forgive(self._terms.this_try)
             raise RunStopped(
-                f"All {tally.failed - self._unfit:,} rows that were tried failed, so the run stopped early. "
+                f"All {self.sent:,} rows that were tried failed, so the run stopped early; --keep-going runs the rest. "
                 f"The first: {self._first_failure}"
             )
-        jobs = list(self._affordable(room)) if room.jobs else []
-        if not jobs:
+        due = plan.next_due(room.jobs, spread=room.spread) if room.jobs else []
+        limit = self._terms.max_cost_nanos
+        bounds = [0] * len(due) if limit is None else list(self._affordable(due, limit))
+        if not (due := due[: len(bounds)]):
             return []
-        due, orders, bounds = zip(*jobs, strict=True)
         with self._journal.writing(durably=True):  # first, or a job could be billed that no later try knows of
             ids = plan.send(due, bounds, self._terms.this_try)
         self._reserved_nanos += sum(bounds)
         self.sent += len(ids)
-        return list(zip(ids, orders, strict=True))
+        return list(zip(ids, due, strict=True))
 
-    def _affordable(self, room: pace.Room) -> Iterator[tuple[Due, Order, int]]:
-        limit = self._terms.max_cost_nanos
-        left = 0 if limit is None else limit - self._tally.cost_nanos - self._reserved_nanos
-        for taken, due in enumerate(self._plan.next_due(room.jobs, spread=room.spread)):
+    def _affordable(self, jobs: Sequence[Due], limit_nanos: int) -> Iterator[int]:
+        """The most that each can cost, for as many as are sure to stay within the limit."""
+        left = limit_nanos - self._tally.cost_nanos - self._reserved_nanos
+        for due in jobs:
             order = self._terms.order(due.question)
             if (most := self._most_nanos(order)) is None:
                 return
-            if limit is not None and most > left:
-                if not (taken or self._plan.waiting):
-                    raise RunStopped(_over_the_limit(self._tally, limit, most, order))
+            if most > left:
+                if due is jobs[0] and not self._plan.waiting:
+                    raise RunStopped(_over_the_limit(self._tally, limit_nanos, most, order))
                 return
             left -= most
-            yield due, order, most
+            yield most
 
     def _most_nanos(self, order: Order) -> int | None:
-        if self._terms.max_cost_nanos is None:
-            return 0
         about = self._line.about.get(order.model)
         try:
             return None if about is None else pace.most_nanos(parse_body(order.kind, order.fields), about)
@@ -146,29 +152,21 @@ class Exchange:
             after = jobs[-1].number
             await asyncio.sleep(0)
 
-    async def _publish(self, jobs: Sequence[tuple[str, Order]]) -> None:
-        unsent = iter(jobs)
-
-        async def publish_each() -> None:
-            for job, order in unsent:
-                try:
-                    await self._line.publish(job, order)
-                except InvalidJob as error:
-                    self._arrive(job, Outcome(Error(error.code, str(error))))
-
-        async with Tasks() as tasks:
-            self._publishing = True
-            for _ in range(min(PUBLISHING, len(jobs))):
-                tasks.spawn(publish_each())
-            await tasks.join()
-            self._publishing = False
+    async def _publish(self, jobs: Sequence[tuple[str, Due]]) -> None:
+        self._publishing = True
+        refused = await self._line.publish((job, self._terms.order(due.question)) for job, due in jobs)
+        self._publishing = False
         self._accepted = self._journal.last_number()
+        for job, error in refused.items():
+            self._arrive(job, Outcome(Error(error.code, str(error))))
 
     async def _collect(self) -> None:
         async with contextlib.aclosing(self._line.pages(self._journal.note("place", Cursor))) as pages:
-            async for page, _ in pages:
+            async for page, caught_up in pages:
                 for result, self._place in page:
                     self._arrive(result.id, outcome_of(result))
+                if caught_up:
+                    self._caught_up.set()
 
     def _arrive(self, job: str, outcome: Outcome) -> None:
         self._arrived.append((job, outcome))
@@ -208,6 +206,7 @@ class Exchange:
         charge(tally, outcome.usage, outcome.cost_nanos)
         self._reserved_nanos -= entry.most_nanos
         self._ended += 1
+        self._inherited -= bool(entry.earlier_try)
         if isinstance(error, Error):
             if entry.earlier_try and self._terms.reuse.goes_again(entry.earlier_try, error.code, error.retryable):
                 return False
@@ -238,14 +237,17 @@ class Exchange:
                 # Another run's job that no worker can take would keep the lane from ever moving past ours.
                 short = sum(about.unfinished for about in abouts.values()) < min(self._plan.waiting, FEW_JOBS)
                 quiet = time.monotonic() - quiet_since_s > 5 * LOOK_EVERY_S
-                if (passed or (short and quiet)) and not self._publishing:
+                if passed or (short and quiet and not self._publishing):
+                    self._caught_up.clear()
+                    await self._caught_up.wait()  # or the results that are only unread would be fetched one by one
+                    self._record()
                     await self._recover(last)
                     marks, quiet_since_s = {}, time.monotonic()
             await asyncio.sleep(LOOK_EVERY_S)
 
     async def _recover(self, last: int) -> None:
         """Those that have no result go again under the same ids, so that a mistake here costs no second bill."""
-        after = 0
+        after = total = 0
         while jobs := self._plan.waiting_between(after, last):
             after, ids = jobs[-1].number, [job_id(each.number, each.key) for each in jobs]
             for job, result in zip(ids, await asyncio.gather(*map(self._line.peek, ids)), strict=True):
@@ -256,7 +258,11 @@ class Exchange:
             with self._journal.writing():
                 self._plan.make_due(lost, same_id=True)
             self._reserved_nanos -= sum(each.most_nanos for each in lost)
+            self._inherited -= sum(bool(each.earlier_try) for each in lost)
+            total += len(lost)
             self.sent -= min(len(lost), self.sent)  # they did not fail
+        if total:
+            log.info("The farm has neither the job nor the result for %s rows, so they are sent again.", f"{total:,}")
             self._news.set()
 
 

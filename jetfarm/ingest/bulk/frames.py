@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 PROGRESS_EVERY_S = 1.0
 
+_OPTIONS = ("truncate", "local_only", "limit", "retry_failed", "keep_going")
+
 Verb = Literal["run", "score", "embed"]
 FindFarm = Callable[[Sequence[str], bool], AbstractAsyncContextManager["Farm"]]  # for some models, if local only
 
@@ -40,6 +42,7 @@ class _Keywords(TypedDict, total=False):
     max_cost: Decimal | float | str | None
     journal: str | os.PathLike[str] | None
     retry_failed: bool
+    keep_going: bool
     progress: Callable[[Tally], object] | None
 
 
@@ -95,7 +98,7 @@ def _settings(verb: Verb, keywords: Mapping[str, Any]) -> tuple[Shape, Options]:
     shape = _VERBS[verb][1](model_name=keywords["model"], template=template, prefix=prefix, **own)
     labels = Labels(label_column, own.get("choices"), own.get("choices_column", "choices"), label_is)
     return shape, Options(
-        **{name: given[name] for name in ("truncate", "local_only", "limit", "retry_failed") if name in given},
+        **{name: given[name] for name in _OPTIONS if name in given},
         max_cost_nanos=nanos_of(given["max_cost"], "--max-cost") if "max_cost" in given else None,
         labels=labels if label_column else None,
     )

@@ -22,7 +22,9 @@ SUFFIX = ".jetfarm"
 FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"jetf")
 CACHE_KIB = 16 * 1024  # for the journal, for the plan, and for each sort
-OUTCOME_COLUMNS = "code, retryable, served_model, prompt_tokens, cached_tokens, completion_tokens, cost_nanos, data"
+OUTCOME_COLUMNS = (
+    "code, retryable, served_model, edition, prompt_tokens, cached_tokens, completion_tokens, cost_nanos, data"
+)
 
 # Both large tables only ever grow at their ends, so a row costs the same in a run of any size.
 _SCHEMA = f"""
@@ -32,8 +34,8 @@ CREATE TABLE tries (try INTEGER PRIMARY KEY, settings TEXT NOT NULL);
 CREATE TABLE sent (number INTEGER PRIMARY KEY, key BLOB NOT NULL, try INTEGER NOT NULL);
 CREATE TABLE outcomes (
     number INTEGER PRIMARY KEY, code TEXT, retryable INTEGER NOT NULL, served_model TEXT NOT NULL,
-    prompt_tokens INTEGER NOT NULL, cached_tokens INTEGER NOT NULL, completion_tokens INTEGER NOT NULL,
-    cost_nanos INTEGER NOT NULL, data BLOB NOT NULL
+    edition TEXT NOT NULL, prompt_tokens INTEGER NOT NULL, cached_tokens INTEGER NOT NULL,
+    completion_tokens INTEGER NOT NULL, cost_nanos INTEGER NOT NULL, data BLOB NOT NULL
 );
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {FORMAT};
@@ -57,7 +59,7 @@ def number_of(job: str) -> int:
 
 def stored(number: int, outcome: Outcome) -> tuple[object, ...]:
     answer, usage = outcome.answer, outcome.usage
-    charge = (outcome.served_model, usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
+    charge = (outcome.served_model, outcome.edition, usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
     if isinstance(answer, Error):
         return number, answer.code, answer.retryable, *charge, outcome.cost_nanos, answer.message.encode()
     return number, None, False, *charge, outcome.cost_nanos, _encode(answer)
@@ -65,9 +67,9 @@ def stored(number: int, outcome: Outcome) -> tuple[object, ...]:
 
 def restored(columns: Sequence[Any]) -> Outcome:
     """From `OUTCOME_COLUMNS`."""
-    code, retryable, served_model, prompt_tokens, cached_tokens, completion_tokens, cost_nanos, data = columns
+    code, retryable, served_model, edition, *tokens, cost_nanos, data = columns
     answer = _decode(data) if code is None else Error(code, data.decode(), bool(retryable))
-    return Outcome(answer, Usage(prompt_tokens, cached_tokens, completion_tokens), cost_nanos, served_model)
+    return Outcome(answer, Usage(*tokens), cost_nanos, served_model, edition)
 
 
 class Journal:
@@ -127,7 +129,7 @@ class Journal:
     def record(self, outcomes: Sequence[tuple[int, Outcome]]) -> None:
         """The first outcome of a job stands."""
         self.db.executemany(
-            f"INSERT OR IGNORE INTO outcomes VALUES ({'?,' * 8}?)", [stored(*each) for each in outcomes]
+            f"INSERT OR IGNORE INTO outcomes VALUES ({'?,' * 9}?)", [stored(*each) for each in outcomes]
         )
 
     def was_sent(self, job: str) -> bool:

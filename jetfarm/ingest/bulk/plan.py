@@ -82,7 +82,9 @@ class Plan:
 
     def repeated_name(self) -> tuple[str, str, int, int] | None:
         """A name that two rows of one file have, with the file and both lines."""
-        named = self._journal.reading("SELECT name, part, line FROM asked WHERE name IS NOT NULL ORDER BY part, name, row")
+        named = self._journal.reading(
+            "SELECT name, part, line FROM asked WHERE name IS NOT NULL ORDER BY part, name, row"
+        )
         pairs = (pair for pair in itertools.pairwise(named) if pair[0][:2] == pair[1][:2])
         first = min(pairs, key=lambda pair: pair[1][2], default=None)
         return (first[0][0], first[0][1], first[0][2], first[1][2]) if first else None
@@ -121,7 +123,7 @@ class Plan:
         """Give each job the last of its journal's entries that still stands. The rest are due."""
         db, inherited = self._db, Inherited()
         if reuse:
-            db.create_function("counts", 2, reuse.counts)
+            db.create_function("counts", 3, reuse.counts)
             db.create_function("goes_again", 3, reuse.goes_again)
             db.execute("CREATE INDEX jobs_by_key ON jobs (key, rows)")
             db.execute(
@@ -130,7 +132,7 @@ class Plan:
                     sum(prompt_tokens) AS prompt, sum(cached_tokens) AS cached, sum(completion_tokens) AS completion,
                     sum(cost_nanos) AS cost
                 FROM sent LEFT JOIN outcomes USING (number) CROSS JOIN jobs INDEXED BY jobs_by_key USING (key)
-                WHERE counts(try, served_model) GROUP BY job"""
+                WHERE counts(try, served_model, edition) GROUP BY job"""
             )
             db.execute("INSERT INTO done SELECT job, number FROM earlier JOIN outcomes USING (number)")
             self.waiting = db.execute(
@@ -158,7 +160,7 @@ class Plan:
 
     def drop_unwanted(self) -> None:
         self._db.execute(
-            f"INSERT INTO outcomes SELECT number, ?, 1, '', 0, 0, 0, 0, ? FROM sent WHERE {self._UNWANTED}",
+            f"INSERT INTO outcomes SELECT number, ?, 1, '', '', 0, 0, 0, 0, ? FROM sent WHERE {self._UNWANTED}",
             (CANCELLED.code, CANCELLED.message.encode()),
         )
 

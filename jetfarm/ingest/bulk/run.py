@@ -6,7 +6,7 @@ import itertools
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Literal, TypeVar
 
@@ -19,7 +19,7 @@ from jetfarm.ingest.bulk.journal import Journal, number_of
 from jetfarm.ingest.bulk.line import Line
 from jetfarm.ingest.bulk.plan import Asked, Plan
 from jetfarm.ingest.bulk.planned import Order, Planned, Preview
-from jetfarm.ingest.bulk.reuse import Editions, Reuse, Try, changed_models, with_known_editions
+from jetfarm.ingest.bulk.reuse import Editions, Reuse, Try
 from jetfarm.ingest.bulk.shapes import ScoreTable, Shape
 from jetfarm.ingest.bulk.tally import Tally, charge, placed
 from jetfarm.ingest.compare.labels import Labels
@@ -50,6 +50,7 @@ class Options:
     max_cost_nanos: int | None = None
     retry_failed: bool = False
     restart: bool = False
+    keep_going: bool = False
     detach: bool = False
     labels: Labels | None = None
 
@@ -74,6 +75,7 @@ class BulkRun:
         self._unfit = 0
         self._faults: list[str] = []
         self._first: list[Planned] = []
+        self._editions = Editions(self.models, journal.note("editions", dict[str, list[str]]) or {})
         self._halted = threading.Event()
 
     @property
@@ -174,8 +176,8 @@ class BulkRun:
     def preview(self, tenant: str, abouts: Mapping[str, About]) -> Preview:
         """In place of `through`."""
         with self._journal.writing():
-            earlier = {} if self._options.restart else self._journal.tries()
-            self._inherit(earlier, self._this_try(tenant, abouts, earlier))
+            self._editions.hear(abouts)
+            self._inherit(tenant, {} if self._options.restart else self._journal.tries())
         jobs = (
             Planned(self._order(each.question), self._place(each.line, each.part), each.row, each.rows)
             for each in itertools.takewhile(lambda _: not self._halted.is_set(), self._plan.each_due())
@@ -184,21 +186,17 @@ class BulkRun:
         sent = tally.rows - self._unfit - self._plan.due_rows()
         return Preview(tally.rows, self._unfit, self._faults, sent, self._first, self._plan.due, jobs)
 
-    def _this_try(self, tenant: str, abouts: Mapping[str, About], earlier: Mapping[int, Try]) -> Try:
-        editions = with_known_editions(self._told(abouts), list(earlier.values()))
-        return Try(tenant, self._options.truncate, self._options.detach, editions)
-
-    def _told(self, abouts: Mapping[str, About]) -> Editions:
-        told = {name: {each.model: each.editions for each in about.served} for name, about in abouts.items()}
-        return {name: told.get(name, {}) for name in self.models}
-
-    def _inherit(self, earlier: Mapping[int, Try], now: Try) -> Reuse:
-        reuse, tally = Reuse(earlier, now, retry_failed=self._options.retry_failed), self.tally
+    def _inherit(self, tenant: str, earlier: Mapping[int, Try]) -> Reuse:
+        options, tally = self._options, self.tally
+        reuse = Reuse(earlier, Try(tenant, options.truncate), self._editions, retry_failed=options.retry_failed)
         inherited = self._plan.inherit(reuse if earlier else None)
         tally.resumed = inherited.resumed
         tally.done += inherited.done
         tally.failed += inherited.failed
         charge(tally, inherited.usage, inherited.cost_nanos)
+        if self._editions.refused and self._plan.due:
+            model = min(self._editions.refused)
+            log.warning("The model %s is not as it was in an earlier try, whose answers are not reused.", model)
         return reuse
 
     async def through(self, farm: "Farm", stem: str) -> bool:
@@ -212,45 +210,29 @@ class BulkRun:
             if journal.has_unanswered():
                 await farm.cancel(run=journal.run_name(stem))
             await self.aside(journal.forget_jobs)
-        self.tally.run = journal.run_name(stem)
-        line, earlier = Line(farm, self.tally.run, self.models, local_only=options.local_only), journal.tries()
-        abouts = await line.ask()
-        self._check_prices(abouts)
-        now = self._this_try(farm.tenant, abouts, earlier)
-        assumed = _without_workers(self._told(abouts), now.editions or {})
+        line = Line(farm, journal.run_name(stem), self.models, local_only=options.local_only)
+        self.tally.run, earlier = line.run, journal.tries()
         number = max(earlier, default=0) + 1
-        if changed := earlier and changed_models(earlier[number - 1].editions or {}, now.editions or {}):
-            log.warning("The model %s is not as it was in the last try, so its answers are not reused.", min(changed))
         await self._catch_up(line)
+        self._heard(await line.ask())
 
         def begin() -> Reuse:
             with journal.writing():
-                journal.set_try(number, now)
-                return self._inherit(earlier, now)
+                journal.set_try(number, Try(farm.tenant, options.truncate, options.detach))
+                return self._inherit(farm.tenant, earlier)
 
-        def heard(abouts: Mapping[str, About]) -> None:
-            nonlocal now
-            told = self._told(abouts)
-            self._check_prices(abouts)
-            if self.tally.resumed and (changed := assumed & changed_models(now.editions or {}, told)):
-                raise RunStopped(f"The model {min(changed)} has changed since the last try. Run the command again.")
-            assumed.intersection_update(_without_workers(told, now.editions or {}))
-            if (editions := with_known_editions(now.editions or {}, [replace(now, editions=told)])) != now.editions:
-                journal.set_try(number, now := replace(now, editions=editions))
-
-        reuse = await self.aside(begin)
-        if earlier and options.limit is None:
-            await self._cancel_unwanted(line)
         terms = Terms(
             this_try=number,
-            reuse=reuse,
+            reuse=await self.aside(begin),
             order=self._order,
             place=self._place,
-            heard=heard,
+            heard=self._heard,
+            all_cancelled=bool(earlier) and options.limit is None and await self._cancel_unwanted(line),
             detach=options.detach,
+            keep_going=options.keep_going,
             max_cost_nanos=options.max_cost_nanos,
         )
-        exchange = Exchange(line, journal, plan, self.tally, terms, self._unfit)
+        exchange = Exchange(line, journal, plan, self.tally, terms)
         left_to_farm = options.detach or (plan.waiting and any(each.detached for each in earlier.values()))
         self.stage = "running"
         try:
@@ -261,6 +243,15 @@ class BulkRun:
                     await asyncio.wait_for(line.cancel(), CANCEL_S)
             raise
         return not (options.detach and (exchange.sent or plan.waiting))
+
+    def _heard(self, abouts: Mapping[str, About]) -> None:
+        self._check_prices(abouts)
+        before = dict(self._editions.known)
+        mistaken = self._editions.hear(abouts)
+        if self._editions.known != before:
+            self._journal.set_note("editions", self._editions.known)
+        if mistaken:
+            raise RunStopped(f"The model {min(mistaken)} has changed since the last try. Run the command again.")
 
     def _check_prices(self, abouts: Mapping[str, About]) -> None:
         prices = [each.price for about in abouts.values() for each in about.served]
@@ -282,12 +273,14 @@ class BulkRun:
                 if caught_up:
                     return
 
-    async def _cancel_unwanted(self, line: Line) -> None:
-        """The jobs of an earlier input, template or model would be billed for nothing."""
+    async def _cancel_unwanted(self, line: Line) -> bool:
+        """The jobs of an earlier input or template would be billed for nothing. Returns whether it cancelled all."""
         unwanted = await self.aside(lambda: self._plan.unwanted(CANCELLED_BY_ID + 1))
+        whole = len(unwanted) > CANCELLED_BY_ID
         if unwanted:
-            await (line.cancel() if len(unwanted) > CANCELLED_BY_ID else asyncio.gather(*map(line.cancel, unwanted)))
+            await (line.cancel() if whole else asyncio.gather(*map(line.cancel, unwanted)))
             await self.aside(self._plan.drop_unwanted)
+        return whole
 
     def rows(self) -> Iterator[tuple[Row, Sequence[object]]]:
         """Read the table again, and give each row with its new cells."""
@@ -318,7 +311,3 @@ class BulkRun:
 
     def _changed(self, place: str) -> RunStopped:
         return RunStopped(f"{place}: the input has changed during the run. Run it again: only changed rows will run.")
-
-
-def _without_workers(told: Editions, known: Editions) -> set[str]:
-    return {model for name, served in known.items() for model in served if not told.get(name, {}).get(model)}

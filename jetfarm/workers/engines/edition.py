@@ -7,7 +7,7 @@ WHOLE_BYTES = 64 * 1024 * 1024  # a larger file is sampled
 SAMPLES = 1024
 SAMPLE_BYTES = 4096
 
-_PATTERNS = ("*.safetensors", "*.bin", "*.gguf", "*.jinja", "*config.json", "tokenizer.*", "modules.json")
+_PATTERNS = ("*.safetensors", "*.bin", "*.gguf", "*.jinja", "*.json", "*.model", "vocab.*", "merges.txt")
 
 
 def files_mark(source: str) -> str:

@@ -7,6 +7,7 @@ from jetfarm.broker import jetstream, overview
 from jetfarm.errors import JetfarmError, RunStopped
 from jetfarm.ingest.bulk.batch import BatchFile
 from jetfarm.ingest.bulk.exchange import Exchange
+from jetfarm.ingest.bulk.line import ask_about
 from jetfarm.ingest.bulk.target import journal_path
 from tests.ingest.bulk.runs import Files, Gated, asking, batch_line, prompts
 from tests.rig import MODEL
@@ -204,8 +205,7 @@ async def test_a_limit_tries_the_first_rows_and_the_whole_run_keeps_them(rig, fi
 async def test_a_detached_run_is_sent_once_and_outlasts_an_interrupted_collection(rig, files):
     files.write(f"row {number}" for number in range(1500))
     farm = await rig.start(workers=0, streams={"retention_s": 600})
-    published, submit = [], farm.submit
-    farm.submit = lambda **job: published.append(job) or submit(**job)
+    published = await farm._connection.client.subscribe(rig.names.under("jobs.>"))
     for _ in range(2):
         assert (await files(farm, detach=True)).done == 0
     detached, collecting = files.run, asyncio.create_task(files(farm))
@@ -217,7 +217,7 @@ async def test_a_detached_run_is_sent_once_and_outlasts_an_interrupted_collectio
     engine = await rig.add_worker()
     assert [bill.status for bill in await rig.settled()] == ["ok"] * 1500
     await rig.stop(engine.worker)
-    assert (await files(farm, detach=True)).resumed == len(files.read()) == len(published) == 1500
+    assert (await files(farm, detach=True)).resumed == len(files.read()) == published.delivered == 1500
 
 
 async def test_a_copy_of_a_journal_takes_no_result_for_another_row(rig, files, tmp_path):
@@ -242,3 +242,39 @@ async def test_two_commands_cannot_share_an_output(rig, files):
         with pytest.raises(JetfarmError, match="Another command is using"):
             await files(farm)
         assert journal_path(files.output).exists()
+
+
+async def test_an_answer_belongs_to_the_model_that_gave_it_whichever_try_sent_it(rig, files):
+    files.write("ab")
+    farm = await rig.start(workers=0)
+    await files(farm, detach=True)
+    engine = await rig.add_worker()
+    await rig.settled()
+    for edition, resumed in (("new", 0), ("", 2)):
+        await change_edition(rig, engine, edition)
+        assert (await files(farm)).resumed == resumed
+
+
+async def test_a_detached_run_that_shrinks_sends_again_what_it_cancelled(rig, files):
+    texts = [f"row {number}" for number in range(100)]
+    farm = await rig.start(workers=0)
+    for kept in (100, 30):
+        files.write(texts[:kept])
+        await files(farm, detach=True)
+    await rig.add_worker()
+    assert sum(bill.status == "ok" for bill in await rig.settled()) == 30
+
+
+async def test_the_farm_tells_a_lanes_backlog_after_its_first_jobs_have_gone(rig):
+    farm = await rig.start(workers=0)
+    await rig.add_worker(kinds=("completion",))
+    await farm.submit_many([{"prompt": "x" * 200_000}] * 60, model=MODEL, priority="bulk")  # over a block of the store
+    await farm.submit_many([{"input": "stuck"}] * 2, model=MODEL, priority="bulk")
+
+    async def told():
+        about = (await ask_about(farm, [MODEL]))[MODEL]
+        return about if about.unfinished <= 2 and about.is_past(60) else None
+
+    about = await until(told)
+    assert (about.last_seq, about.oldest_seq, about.unfinished) == (62, 61, 2)
+    assert [(each.price.output, each.context_tokens) for each in about.served] == [(6 * 10**9, 10**6)]

@@ -12,6 +12,7 @@ from jetfarm.ingest.bulk.batch import BatchFile
 from jetfarm.ingest.bulk.shapes import EmbedTable, ScoreTable
 from jetfarm.ingest.bulk.template import Template
 from jetfarm.ingest.compare.labels import Labels
+from jetfarm.protocol.fleet import Origin
 from tests.ingest.bulk.runs import Gated, asking, batch_line, prompts
 from tests.rig import MODEL
 from tests.servers import until
@@ -43,8 +44,8 @@ async def test_a_bad_line_fails_alone_with_its_number_and_errors_are_grouped_by_
     errors = [row["error"] for row in files.read()]
     assert (errors[0], errors[-1], len(errors), tally.failed) == (None, None, 7, 5)
     assert all(f"in.jsonl, line {number}: " in error for number, error in enumerate(errors[1:-1], 2))
-    assert [cause.rows for cause in tally.errors] == [2, 1, 1, 1]
-    assert tally.errors[0].example.endswith("line 4: The row has no value in the column 'text'.")
+    assert [cause.rows for cause in tally.errors] == [2, 2, 1]
+    assert tally.errors[1].example.endswith("line 4: The row has no value in the column 'text'.")
 
 
 async def test_a_slow_first_row_holds_nothing_back_and_the_output_keeps_its_order(rig, files, monkeypatch):
@@ -87,7 +88,7 @@ async def test_a_run_stops_early_when_every_row_fails_and_tries_them_again_later
     files.write(f"row {number}" for number in range(1000))
     farm = await rig.start(workers=0)
     await rig.add_worker(context_tokens=1)
-    with pytest.raises(RunStopped, match=r"All 288 rows .* stopped early\. The first: .*line \d+: .* too long"):
+    with pytest.raises(RunStopped, match=r"All 288 rows .* stopped early.* The first: .*line \d+: .* too long"):
         await files(farm)
     assert len(await rig.settled()) == 288
     assert not files.output.exists()
@@ -254,3 +255,28 @@ async def test_a_mistake_in_the_whole_file_is_refused_before_any_work(files, tex
     with pytest.raises(BadInput, match=cause):
         await files(None, shape)
     assert list(files.source.parent.iterdir()) == [files.source]
+
+
+async def test_large_rows_and_a_full_queue_only_slow_a_run(rig, files):
+    files.write(["x" * 300_000, "y" * 17_000_000, *(f"row {number}" for number in range(30))])
+    tally = await files(await rig.start(streams={"lane_jobs": 4}))
+    large, too_large, *_ = files.read()
+    assert (large["prompt_tokens"], tally.failed, len(await rig.settled())) == (75_001, 1, 31)
+    assert too_large["error"].startswith("too_large: ")
+
+
+async def test_local_only_rows_never_reach_an_outside_provider(rig, files):
+    files.write("ab")
+    farm = await rig.start(workers=0)
+    outside = await rig.add_worker(origin=Origin("them", outside=True))
+    running = asyncio.create_task(files(farm, local_only=True))
+    await until(lambda: farm.why_waiting(MODEL))
+    await rig.add_worker()
+    assert ((await running).failed, outside.requests) == (0, [])
+
+
+async def test_a_run_whose_rows_all_fail_can_be_made_to_keep_going(rig, files):
+    files.write(f"a long row {number}" for number in range(400))
+    farm = await rig.start(workers=0)
+    await rig.add_worker(context_tokens=1)
+    assert (await files(farm, keep_going=True)).failed == len(files.read()) == 400
