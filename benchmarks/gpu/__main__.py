@@ -10,7 +10,7 @@ from pathlib import Path
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("--quantize", choices=("int8", "int4"), help="on jetfarm's side only")
+    parser.add_argument("--quantize", choices=("int8", "int4"), nargs="+", default=(), help="also time jetfarm so")
     parser.add_argument("--vllm-python", help="a Python that has vLLM; by default this one, if it does")
     parser.add_argument("--scratch", type=Path, default=tempfile.gettempdir(), help="a folder with 17 GB free")
     parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU, to try the benchmark itself")

@@ -6,6 +6,7 @@ import shutil
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -22,7 +23,7 @@ _QUANTISED_BYTES = {"int8": 8.5 / 8, "int4": 4.5 / 8}
 _CARD_BYTES = 22 * 10**9
 
 
-def run(tiny: bool, quantize: str | None, vllm_python: str | None, scratch: Path) -> None:
+def run(tiny: bool, quantizations: Sequence[str], vllm_python: str | None, scratch: Path) -> None:
     model, chosen = (cases.TINY_LLAMA, cases.TINY_CASES) if tiny else (cases.LLAMA_8B, cases.CASES)
     device, dtype_name = torch.device("cpu" if tiny else "cuda:0"), "float32" if tiny else "bfloat16"
     dtype, started_s = getattr(torch, dtype_name), time.monotonic()
@@ -48,7 +49,7 @@ def run(tiny: bool, quantize: str | None, vllm_python: str | None, scratch: Path
         print(f"{time.monotonic() - started_s:4.0f} s  {stage}", file=sys.stderr, flush=True)
 
     with tempfile.TemporaryDirectory(dir=scratch, prefix="jetfarm-bench-") as folder:
-        setting, others = sides.Setting(Path(folder), model, chosen, device, dtype_name), []
+        setting, ours, others = sides.Setting(Path(folder), model, chosen, device, dtype_name), [], []
         announce("Measuring the peak, and writing the model")
         peak = measure_peak(device, dtype)
         write_model(setting.folder, model, dtype, device)
@@ -57,15 +58,17 @@ def run(tiny: bool, quantize: str | None, vllm_python: str | None, scratch: Path
             others.append(Side("vLLM", sides.time_vllm(setting, vllm_python, _VLLM_LIMIT_S), dtype.itemsize))
         announce("transformers")
         others.append(Side("transformers", sides.time_transformers(setting), dtype.itemsize))
-        announce("jetfarm")  # last, since an engine keeps its memory until the process ends
-        try:
-            seconds = sides.time_jetfarm(setting, quantize)
-        except EngineFailed as error:
-            sys.exit(str(error))
+        for quantize in (None, *quantizations):
+            name = f"jetfarm {quantize}" if quantize else "jetfarm"
+            announce(name)
+            try:
+                seconds = sides.time_jetfarm(setting, quantize)
+            except EngineFailed as error:
+                sys.exit(str(error))
+            ours.append(Side(name, seconds, _QUANTISED_BYTES[quantize] if quantize else dtype.itemsize))
         announce("Done")
-    ours = Side(f"jetfarm {quantize or ''}".strip(), seconds, _QUANTISED_BYTES.get(quantize or "", dtype.itemsize))
     where = "A tiny Llama on the CPU" if tiny else f"An 8B Llama on one {torch.cuda.get_device_name(device)}"
     print(f"{where}, {dtype_name}, torch {torch.__version__}, transformers {transformers.__version__}.")
-    print_report(setting, peak, dtype.itemsize, ours, others)
+    print_report(setting, peak, dtype.itemsize, ours[0], [*ours[1:], *others])
     if not tiny and not vllm_python:
         print("vLLM is not installed here. --vllm-python names a Python that has it.")

@@ -118,5 +118,6 @@ def time_vllm(setting: Setting, python: str, limit_s: float) -> dict[str, float]
 
 
 def free_memory() -> None:
+    gc.unfreeze()  # the first engine froze what its start-up made, and so its memory on the card
     gc.collect()
     torch.cuda.empty_cache()

@@ -9,10 +9,10 @@ from benchmarks.gpu.cases import LLAMA_8B, TINY_CASES, Case, Llama
 
 
 def test_the_tiny_mode_times_every_case_on_both_engines_and_leaves_nothing(tmp_path, capsys):
-    main(["--tiny", "--scratch", str(tmp_path)])
+    main(["--tiny", "--scratch", str(tmp_path), "--quantize", "int8"])
     report = capsys.readouterr().out
     for case in TINY_CASES:
-        for side in ("jetfarm", "transformers"):
+        for side in ("jetfarm", "jetfarm int8", "transformers"):
             assert re.search(rf"{case.name} +{side} +[\d.,]+ +[\d,]+ +[\d,]+ +[\d.]+% +[\d.]+%", report), report
     assert not list(tmp_path.iterdir())
 
