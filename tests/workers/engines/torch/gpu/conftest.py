@@ -66,4 +66,5 @@ def start_on_card(device, start, monkeypatch):
         monkeypatch.setattr("jetfarm.workers.engines.torch.gpu.graphs.Recorder", Repeater)
         monkeypatch.setattr("jetfarm.workers.engines.torch.gpu.graphs.SIZES", (1, 8))
         monkeypatch.setattr("jetfarm.workers.engines.torch.warm_up.measure", lambda *_, **__: {1: 1.0, 48: 1.1})
-    return lambda *model, **options: start(*model, **({"device": str(device), "kv_cache_bytes": 1 << 22} | options))
+    defaults = {"device": str(device), "kv_cache_bytes": 1 << 22, "threads": 1}
+    return lambda *model, **options: start(*model, **(defaults | options))

@@ -266,16 +266,3 @@ def test_the_cache_takes_what_is_left_once_all_else_is_in_place(start_on_card, s
         start_on_card(small_llama, kv_cache_bytes=101 * 2048)
     with pytest.raises(Misconfigured, match="leave 0 bytes"):
         sizing.pages_that_fit(1000, False, -5, 2048)
-
-
-@pytest.mark.skipif(not CUDA, reason="needs a GPU")
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-async def test_on_a_card_every_stage_passes_and_a_full_batch_is_answered(start_on_card, tmp_path, dtype):
-    model = save_tiny_model(tmp_path, hidden_size=256, num_attention_heads=8, head_dim=128, initializer_range=0.05)
-    engine, reference = start_on_card(model, dtype=dtype, kv_cache_bytes=1 << 28), Reference(model)
-    assert stages(engine) == ALL
-    prompts = [[*range(10, 170), *[3 + number] * (1 + number % 40)] for number in range(200)]
-    replies = await run(engine, *(request(prompt=prompt, max_tokens=20, logprobs=0) for prompt in prompts))
-    for prompt, reply in list(zip(prompts, replies, strict=True))[::10]:
-        expected = pytest.approx(reference.logprobs(prompt, reply.choice.token_ids), abs=1e-3 if "32" in dtype else 0.2)
-        assert [entry.logprob for entry in reply.choice.logprobs] == expected

@@ -133,3 +133,25 @@ def test_the_kernels_compile_for_sm_80_and_sm_90_and_fit_their_shared_memory(dev
         assert kernel["shared_bytes"] <= 99 << 10, kernel  # the least of any card from sm_80 on
         assert not kernel["tf32"], kernel
         assert kernel["matrix_units"] == (kernel["name"] in ("_attend", "_multiply") and kernel["half"]), kernel
+
+
+@pytest.mark.parametrize(
+    ("knobs", "kept"),
+    [
+        ((1, 1, 0), {7}),
+        ((2, 1, 0), {7, 1, 4}),  # a tie with the kth stays
+        ((99, 1, 0), {7, 1, 4, 0, 5}),
+        ((0, 0.25, 0), {7}),
+        ((0, 0.75, 0), {7, 1, 4, 0}),
+        ((2, 0.55, 0), {7}),  # but does not count
+        ((0, 1, 0.6), {7, 1, 4}),
+    ],
+    ids=str,
+)
+def test_a_filter_keeps_just_its_tokens(card, knobs, kept):
+    from jetfarm.workers.engines.torch.gpu.kernels.sampling import pick
+
+    logits = torch.tensor([0.16, 0.2, 0, 0, 0.2, 0.14, 0, 0.3]).log() + 1.7  # some below 0 and some above
+    keys = np.random.default_rng(0).integers(2**64, size=12, dtype=np.uint64)
+    given = (np.ones(12, np.float32), np.array([knobs] * 12, np.float32), keys)
+    assert set(pick(logits.repeat(12, 1).to(card), *given).tolist()) == kept
