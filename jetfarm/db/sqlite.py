@@ -22,6 +22,9 @@ def sqlite_engine(path: Path, timeout_s: float) -> Engine:
         connection = sqlite3.connect(f"{path.as_uri()}?mode=rw", uri=True, timeout=timeout_s, check_same_thread=False)
         # The ledger acks after commit, so a commit must outlast a power cut.
         connection.execute("PRAGMA synchronous = FULL")
+        # Keys are random, so each batch of bills changes about a page for each. By default every one would be
+        # copied from the log to the file at once, and so written twice.
+        connection.execute("PRAGMA wal_autocheckpoint = 16384")
         return connection
 
     return create_engine("sqlite://", creator=connect, poolclass=QueuePool)
