@@ -46,6 +46,22 @@ def stream_configs(names: Subjects, settings: StreamSettings) -> list[dict[str, 
             "allow_direct": True,
         },
         {"name": names.dead_stream, "subjects": [names.under("dead.*")], "discard": "old"},
+        {  # a receipt is older than its results, so it never outlasts them
+            "name": names.receipts_stream,
+            "subjects": [names.under("receipt.*.*")],
+            "max_bytes": settings.receipts_mb * MIB,
+            "max_age": int(settings.retention_s * NS),
+            "duplicate_window": NS,
+            "allow_direct": True,
+        },
+        {
+            "name": names.cache_stream,
+            "subjects": [names.under("cached.*.*")],
+            "max_bytes": settings.cache_mb * MIB,
+            "max_msgs_per_subject": 1,
+            "discard": "old",
+            "allow_direct": True,
+        },
         {  # last, so that no job is accepted before its result has a place
             "name": names.jobs_stream,
             "subjects": [names.under("jobs", priority, "*.*") for priority in PRIORITIES],
@@ -102,7 +118,7 @@ async def _refuse_to_shrink(connection: Connection, config: dict[str, object]) -
             f"The stream {name} has {info.config.num_replicas} replicas, and streams.replicas is {replicas}. "
             "Give this dispatcher the farm's --config. To have fewer on purpose, change the stream in NATS first."
         )
-    too_large = isinstance(most_bytes, int) and state.bytes > most_bytes
+    too_large = config["discard"] == "new" and isinstance(most_bytes, int) and state.bytes > most_bytes
     too_many = isinstance(per_subject, int) and max(state.subjects.values(), default=0) > per_subject
     if too_large or too_many:
         raise JetfarmError(f"The stream {name} holds more than its new limit under [streams]. Let it drain first.")

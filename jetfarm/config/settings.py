@@ -69,6 +69,8 @@ class StreamSettings(_Section, frozen=True):
     results_mb: Size = 4096
     tokens_mb: Size = 1024
     objects_mb: Size = 1024  # for each tenant
+    receipts_mb: Size = 256
+    cache_mb: Size = 256
 
 
 class WaitLimits(_Section, frozen=True):
@@ -93,6 +95,11 @@ class WorkerSettings(_Section, frozen=True):
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     lease_s: Seconds = 5.0
     stall_s: Seconds = 60.0
+    drain_s: Annotated[float, Meta(ge=0, le=86_400)] = 20.0
+
+
+class GatewaySettings(_Section, frozen=True):
+    first_token_s: Seconds = 10.0  # a worker whose first tokens take longer gets no interactive requests
     drain_s: Annotated[float, Meta(ge=0, le=86_400)] = 20.0
 
 
@@ -168,6 +175,7 @@ class AliasSettings(_Section, frozen=True):
 class TenantSettings(_Section, frozen=True):
     weight: Annotated[float, Meta(ge=0.001, le=1e6)] = 1.0
     local_only: bool = False  # for all of its jobs
+    cache_s: Wait = 0.0  # how long the gateway may answer a deterministic request from its cache
 
 
 class Config(_Section, frozen=True):
@@ -176,6 +184,7 @@ class Config(_Section, frozen=True):
     streams: StreamSettings = StreamSettings()
     dispatcher: DispatcherSettings = DispatcherSettings()
     worker: WorkerSettings = WorkerSettings()
+    gateway: GatewaySettings = GatewaySettings()
     models: dict[str, ModelSettings] = {}
     aliases: dict[str, AliasSettings] = {}
     tenants: dict[str, TenantSettings] = {}

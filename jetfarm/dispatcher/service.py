@@ -167,7 +167,8 @@ class Dispatcher:
     def _on_about(self, subject: str, reply: str) -> None:
         with contextlib.suppress(InvalidJob):
             lane = Lane.of_subject(subject)
-            if self._is_tenants(lane, reply) and self._questions[lane.tenant] < MOST_QUESTIONS:
+            from_role = reply.startswith(f"{self._connection.names.inbox(None)}.")
+            if (from_role or self._is_tenants(lane, reply)) and self._questions[lane.tenant] < MOST_QUESTIONS:
                 self._questions[lane.tenant] += 1
                 self._tasks.spawn(self._tell_about(lane, reply))
 

@@ -11,14 +11,13 @@ from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, 
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-import msgspec
-
-from jetfarm.broker import cancels, objects, results, signals
+from jetfarm.broker import cancels, results, signals
 from jetfarm.broker.connection import Connection, NoResponders
 from jetfarm.broker.jobs import Publisher
 from jetfarm.config import NatsSettings
 from jetfarm.errors import BadInput, BrokerUnavailable, InvalidJob
 from jetfarm.ingest.job import Job
+from jetfarm.ingest.posting import post
 from jetfarm.protocol import jobs, limits
 from jetfarm.protocol.fleet import Fleet
 from jetfarm.protocol.results import Result
@@ -151,14 +150,10 @@ class Farm:
         run, id = jobs.identify({"run": run, "id": secrets.token_hex(16) if id is None else id})
         deadline_s = _unix_seconds(deadline)
         _, body = jobs.checked_body(model, kind, fields)
-        large = len(body) > limits.INLINE_BYTES
-        ref = await objects.put(connection, self.tenant, body, self._full_s) if large else None
         envelope = jobs.Job(
             v=limits.VERSION,
             id=id,
             kind=kind,
-            body=None if ref else msgspec.Raw(body),
-            body_ref=ref,
             run=run,
             deadline=deadline_s,
             stream=bool(stream),
@@ -167,7 +162,7 @@ class Farm:
             requires=["local_only"] if local_only else [],  # a farm that did not know the field must not ignore it
         )
         key = job_key(self.tenant, run, id)
-        await publisher.publish(lane, key, envelope, self._full_s)
+        await post(connection, publisher, lane, key, envelope, body, self._full_s)
         return Job(connection, self.tenant, run, id, key, jobs.digest(model, kind, body))
 
     async def submit_many(

@@ -110,6 +110,7 @@ class ChatBody(Generation, frozen=True, kw_only=True):
 class CompletionBody(Generation, frozen=True, kw_only=True):
     prompt: str | Annotated[list[Count], Meta(min_length=1)]
     logprobs: TopLogprobs | None = None
+    echo: bool = False
 
     @property
     def token_limit(self) -> int:

@@ -9,7 +9,7 @@ from jetfarm.protocol import limits
 from jetfarm.protocol.money import Price, Usage, money, money_text
 
 Status = Literal["ok", "error", "cancelled"]
-FinishReason = Literal["stop", "length", "cancelled"]
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
 
 class Error(msgspec.Struct, frozen=True):
@@ -38,6 +38,22 @@ class TokenLogprob(msgspec.Struct, frozen=True, omit_defaults=True):
     top: list["TokenLogprob"] = []
 
 
+class ToolCall(msgspec.Struct, frozen=True, omit_defaults=True):
+    """In a chunk it is a piece: the first has the `id` and the whole `name`, and each adds to the `arguments`."""
+
+    index: int  # among the choice's calls
+    id: str = ""
+    name: str = ""
+    arguments: str = ""  # JSON
+
+
+class Echo(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A completion's prompt. Its first token has no logprob, and stands here with 0."""
+
+    text: str
+    logprobs: list[TokenLogprob] | None = None
+
+
 class Choice(msgspec.Struct, omit_defaults=True):
     """One of a job's `n` answers."""
 
@@ -46,6 +62,8 @@ class Choice(msgspec.Struct, omit_defaults=True):
     token_ids: list[int]
     finish_reason: FinishReason | None = None
     logprobs: list[TokenLogprob] | None = None
+    tool_calls: list[ToolCall] = []
+    echo: Echo | None = None  # only the first choice has it, for all
 
 
 class Chunk(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -61,6 +79,8 @@ class Chunk(msgspec.Struct, frozen=True, omit_defaults=True):
     text: str
     finish_reason: FinishReason | None = None
     logprobs: list[TokenLogprob] | None = None
+    tool_calls: list[ToolCall] = []
+    echo: Echo | None = None
 
 
 class Result(msgspec.Struct, frozen=True, kw_only=True):
@@ -98,8 +118,13 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
         return self.choices[0].text if self.choices else ""
 
     @property
+    def tool_calls(self) -> list[ToolCall]:
+        """The first choice's."""
+        return self.choices[0].tool_calls if self.choices else []
+
+    @property
     def finish_reason(self) -> str | None:
-        """The first choice's: `stop`, `length` or `cancelled`. None for an error, or if nothing is generated."""
+        """The first choice's: None for an error, or if nothing is generated."""
         if self.status == "cancelled":
             return "cancelled"
         return self.choices[0].finish_reason if self.choices and self.status == "ok" else None

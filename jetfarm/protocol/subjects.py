@@ -105,6 +105,8 @@ class Subjects:
         self.cancels_stream = f"{prefix}_CANCELS"
         self.cursors_stream = f"{prefix}_CURSORS"
         self.dead_stream = f"{prefix}_DEAD"
+        self.receipts_stream = f"{prefix}_RECEIPTS"
+        self.cache_stream = f"{prefix}_CACHE"
         self.horizon = f"{prefix}.horizon"
         self.dispatchers = f"{prefix}.dispatchers"
         self.leases = f"{prefix}.leases"
@@ -155,6 +157,12 @@ class Subjects:
 
     def cursor(self, tenant: str, run: str | None, name: str) -> str:
         return self.under("cursor", escape(tenant), short_hash("all" if run is None else f"run:{run}", name))
+
+    def receipt(self, tenant: str, name: str) -> str:
+        return f"{self.prefix}.receipt.{escape(tenant)}.{name}"
+
+    def cached(self, tenant: str, digest: str) -> str:
+        return f"{self.prefix}.cached.{escape(tenant)}.{digest}"
 
     def dead(self, tenant: str | None) -> str:
         return self.under("dead", "_unknown" if tenant is None else escape(tenant))

@@ -1,13 +1,13 @@
 """A job's history: the records of its token log, and the result that they add up to."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
 from jetfarm.protocol import limits
 from jetfarm.protocol.fleet import Ticket
 from jetfarm.protocol.money import Price, Usage
-from jetfarm.protocol.results import Choice, Chunk, Error, Result, Status
+from jetfarm.protocol.results import Choice, Chunk, Error, Result, Status, ToolCall
 
 
 class Ending(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -52,6 +52,15 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     end: Ending | None = None
 
 
+def calls_beyond(seen: Sequence[ToolCall], whole: Sequence[ToolCall]) -> list[ToolCall]:
+    """The pieces that take a reader from the calls that it has seen to the whole ones."""
+    rests = (
+        ToolCall(call.index, arguments=call.arguments[len(begun.arguments) :])
+        for begun, call in zip(seen, whole, strict=False)
+    )
+    return [*(rest for rest in rests if rest.arguments), *whole[len(seen) :]]
+
+
 class Transcript:
     """Chunks joined by choice."""
 
@@ -71,12 +80,27 @@ class Transcript:
                 if choice.logprobs is None:
                     choice.logprobs = []
                 choice.logprobs += chunk.logprobs
+            choice.echo = chunk.echo or choice.echo
+            for piece in chunk.tool_calls:
+                if piece.index >= len(choice.tool_calls):
+                    choice.tool_calls.append(piece)
+                else:
+                    call = choice.tool_calls[piece.index]
+                    choice.tool_calls[piece.index] = msgspec.structs.replace(
+                        call, arguments=call.arguments + piece.arguments
+                    )
 
     def choices(self) -> list[Choice]:
         """Copies, which later chunks leave alone."""
         return [
             Choice(
-                index, choice.text, choice.token_ids[:], choice.finish_reason, choice.logprobs and choice.logprobs[:]
+                index,
+                choice.text,
+                choice.token_ids[:],
+                choice.finish_reason,
+                choice.logprobs and choice.logprobs[:],
+                choice.tool_calls[:],
+                choice.echo,
             )
             for index, choice in sorted(self._choices.items())
         ]
@@ -87,9 +111,10 @@ class Transcript:
             seen = self._choices.get(whole.index) or Choice(whole.index, "", [])
             offset = len(seen.token_ids)
             token_ids, text = whole.token_ids[offset:], whole.text[len(seen.text) :]
-            if token_ids or text or whole.finish_reason != seen.finish_reason:
+            calls, echo = calls_beyond(seen.tool_calls, whole.tool_calls), None if seen.echo else whole.echo
+            if token_ids or text or calls or echo or whole.finish_reason != seen.finish_reason:
                 logprobs = whole.logprobs and whole.logprobs[len(seen.logprobs or ()) :]
-                yield Chunk(whole.index, offset, token_ids, text, whole.finish_reason, logprobs)
+                yield Chunk(whole.index, offset, token_ids, text, whole.finish_reason, logprobs, calls, echo)
 
     def result(self, ticket: Ticket, ending: Ending, finished_ns: int) -> Result:
         choices = self.choices()

@@ -35,7 +35,7 @@ def outcome_of(result: Result) -> Outcome:
     answer: Answer | Error | None = CANCELLED if result.status == "cancelled" else result.error
     if answer is None:
         answer = Answer(
-            [Choice(each.index, each.text, [], each.finish_reason, each.logprobs) for each in result.choices],
+            [msgspec.structs.replace(each, token_ids=[]) for each in result.choices],
             result.scores or [],
             result.score_tokens or [],
             [array("f", vector).tobytes() for vector in result.embeddings or ()],

@@ -10,7 +10,7 @@ from jetfarm.errors import BadInput
 from jetfarm.ingest.bulk.answers import Outcome
 from jetfarm.ingest.bulk.planned import Order
 from jetfarm.ingest.bulk.shapes import APART, utf8
-from jetfarm.ingest.openai import embeddings_body, response_body
+from jetfarm.ingest.openai import embeddings_body, response_body, response_id
 from jetfarm.ingest.tables import cells
 from jetfarm.ingest.tables.rows import NewColumn, Row, Table
 from jetfarm.protocol import jobs, limits
@@ -125,7 +125,7 @@ class BatchFile:
         if kind == "embed":
             body = embeddings_body(model, [answer.vector(each) for each in range(len(answer.vectors))], outcome.usage)
         else:
-            body = response_body(kind, job, model, answer.at, answer.choices, outcome.usage)
+            body = response_body(kind, response_id(kind, job), model, answer.at, answer.choices, outcome.usage)
         return {"status_code": 200, "request_id": job, "body": body}, None
 
 

@@ -1,0 +1,165 @@
+"""An OpenAI request as the farm's jobs. A parameter is honoured or refused by name, never ignored."""
+
+import re
+from typing import Any, NamedTuple
+
+from jetfarm.errors import InvalidJob
+from jetfarm.protocol import jobs, limits
+from jetfarm.protocol.bodies import Body, Generation
+from jetfarm.protocol.subjects import check_name, short_hash
+
+KINDS = {"/v1/chat/completions": "chat", "/v1/completions": "completion", "/v1/embeddings": "embed"}
+PRIORITY_OF_TIER = {"auto": None, "priority": "interactive", "default": "standard", "flex": "bulk"}
+MOST_PROMPTS = 1024
+
+# Parameters that the farm lacks, each with the values that ask for nothing.
+_IDLE: dict[str, dict[str, tuple[object, ...]]] = {
+    "chat": {"store": (False,), "modalities": (["text"],), "reasoning_effort": ("none",), "tools": ([],)},
+    "completion": {"suffix": ("",)},
+    "embed": {},
+}
+_FIELD = re.compile(r"Unsupported parameter `([^`]+)`|missing required field `([^`]+)`")
+_PATH = re.compile(r"at `(?:key` in `)?body\.([^`]+)`")
+
+
+class BadRequest(InvalidJob):
+    def __init__(self, param: str | None, message: str, code: str = "invalid_job") -> None:
+        super().__init__(message, code)
+        self.param = param and param.encode(errors="backslashreplace").decode()[:200]
+
+
+class Part(NamedTuple):
+    """One job. A completion has one for each of its prompts."""
+
+    body: Body
+    encoded: bytes
+
+
+class Asked(NamedTuple):
+    model: str
+    kind: str
+    parts: list[Part]
+    priority: str | None  # None leaves it to the farm
+    stream: bool
+    include_usage: bool
+    base64: bool
+    background: bool
+    session: str
+
+    @property
+    def choices(self) -> int:
+        """Of each part."""
+        body = self.parts[0].body
+        return body.n if isinstance(body, Generation) else 1
+
+
+def translate(kind: str, request: object) -> Asked:
+    """Raises BadRequest."""
+    if not isinstance(request, dict):
+        raise BadRequest(None, "The body must be a JSON object.")
+    fields: dict[str, Any] = {name: value for name, value in request.items() if value is not None}
+    model = _name(fields, "model", limits.MODEL_BYTES)
+    tier = _one_of(fields, "service_tier", tuple(PRIORITY_OF_TIER))
+    background = _flag(fields, "background")
+    stream = kind != "embed" and _flag(fields, "stream")
+    include_usage = kind != "embed" and _includes_usage(fields.pop("stream_options", None), stream=stream)
+    base64 = kind == "embed" and _one_of(fields, "encoding_format", ("float", "base64")) == "base64"
+    if not isinstance(cache_key := fields.pop("prompt_cache_key", ""), str):
+        raise BadRequest("prompt_cache_key", "`prompt_cache_key` must be text.")
+    session = cache_key and short_hash(ascii(cache_key))
+    if "safety_identifier" in fields:
+        fields.setdefault("user", fields.pop("safety_identifier"))
+    for name, values in _IDLE[kind].items():
+        if any(type(fields.get(name)) is type(value) and fields[name] == value for value in values):
+            del fields[name]
+    if kind == "completion" and type(fields.get("best_of")) is int and fields["best_of"] == fields.get("n", 1):
+        del fields["best_of"]
+    if kind == "chat" and isinstance(fields.get("messages"), list):
+        fields["messages"] = [_as_sent(message) for message in fields["messages"]]
+    if fields.get("stream") is not None:
+        raise BadRequest("stream", "Unsupported parameter `stream`: embeddings come at once.")
+    parts = _parts(kind, fields)
+    return Asked(model, kind, parts, PRIORITY_OF_TIER[tier], stream, include_usage, base64, background, session)
+
+
+def _name(fields: dict[str, Any], name: str, most_bytes: int) -> str:
+    if name not in fields:
+        raise BadRequest(name, f"`{name}` is required.")
+    try:
+        return check_name(f"`{name}`", fields.pop(name), most_bytes)
+    except InvalidJob as error:
+        raise BadRequest(name, str(error)) from None
+
+
+def _flag(fields: dict[str, Any], name: str) -> bool:
+    if not isinstance(value := fields.pop(name, False), bool):
+        raise BadRequest(name, f"`{name}` must be true or false.")
+    return value
+
+
+def _one_of(fields: dict[str, Any], name: str, values: tuple[str, ...]) -> str:
+    """The first is the default."""
+    if (value := fields.pop(name, values[0])) not in values:
+        raise BadRequest(name, f"`{name}` must be one of: {', '.join(values)}.")
+    return str(value)
+
+
+def _includes_usage(options: object, *, stream: bool) -> bool:
+    if options is None:
+        return False
+    if not stream or not isinstance(options, dict):
+        raise BadRequest("stream_options", "`stream_options` must be an object, and needs `stream` to be true.")
+    for name, value in options.items():
+        if not (value is None or (name, value) == ("include_obfuscation", False) or name == "include_usage"):
+            raise BadRequest(f"stream_options.{name}", f"Unsupported parameter `stream_options.{name[:80]}`.")
+    if not isinstance(wanted := options.get("include_usage"), bool | None):
+        raise BadRequest("stream_options.include_usage", "`stream_options.include_usage` must be true or false.")
+    return bool(wanted)
+
+
+def _as_sent(message: object) -> object:
+    """Clients send an answer back as they got it, with its empty fields and what they parsed from it."""
+    if not isinstance(message, dict) or message.get("role") != "assistant":
+        return message
+    kept = {name: value for name, value in message.items() if value not in (None, []) and name != "parsed"}
+    if isinstance(calls := kept.get("tool_calls"), list):
+        kept["tool_calls"] = [_call_as_sent(call) if isinstance(call, dict) else call for call in calls]
+    return kept
+
+
+def _call_as_sent(call: dict[str, object]) -> dict[str, object]:
+    kept = {name: value for name, value in call.items() if name != "index"}
+    if isinstance(function := kept.get("function"), dict):
+        kept["function"] = {name: value for name, value in function.items() if name != "parsed_arguments"}
+    return kept
+
+
+def _parts(kind: str, fields: dict[str, Any]) -> list[Part]:
+    prompts = fields.get("prompt") if kind == "completion" else None
+    if not (isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list)):
+        return [_part(kind, fields)]
+    if len(prompts) > MOST_PROMPTS:
+        raise BadRequest("prompt", f"`prompt` has {len(prompts):,} entries, and the limit is {MOST_PROMPTS:,}.")
+    parts, size = [], 0
+    for index, prompt in enumerate(prompts):
+        parts.append(_part(kind, fields | {"prompt": prompt}, f"prompt[{index}]"))
+        if (size := size + len(parts[-1].encoded)) > 2 * limits.BODY_BYTES:  # each repeats the other parameters
+            raise BadRequest("prompt", f"The prompts make over {2 * limits.BODY_BYTES:,} bytes of jobs.", "too_large")
+    return parts
+
+
+def _part(kind: str, fields: dict[str, Any], prompt: str = "prompt") -> Part:
+    try:
+        return Part(*jobs.checked_body("", kind, fields))
+    except InvalidJob as error:
+        message = str(error).removeprefix(f"Invalid {kind} job: ").replace("`body.prompt", f"`body.{prompt}")
+        raise BadRequest(param_of(message), message.replace("`body.", "`"), error.code) from None
+
+
+def param_of(message: str) -> str | None:
+    """The field that one of the farm's errors is about."""
+    field, path = _FIELD.search(message), _PATH.search(message)
+    if field or path:
+        return ".".join(filter(None, (path and path[1], field and (field[1] or field[2]))))
+    named = re.search(r"`([a-z_.\[\]0-9]+)`", message)
+    return named[1] if named else None
