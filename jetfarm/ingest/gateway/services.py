@@ -21,11 +21,11 @@ class Services:
     config: Config  # replaced when the file changes
     tasks: Tasks  # for work that outlives a request; one that raises ends the gateway
     door: Door
-    quotas: Quotas
     json: JsonReader = field(default_factory=JsonReader)
 
     def __post_init__(self) -> None:
         self.publisher = Publisher(self.connection)
+        self.quotas = Quotas(self.connection, lambda: self.config)
         self.lookout = Lookout(self.connection)
         self.cache = ResponseCache(self.connection)
 

@@ -26,14 +26,6 @@ class ByName:
         return self.callers.get(name) or Caller(name)
 
 
-class NoQuotas:
-    async def admit(self, lane, claims):
-        return {}
-
-    def release(self, lane, keys):
-        pass
-
-
 class Gateway:
     def __init__(self, url, services, stack):
         self.url, self.services, self._stack = url, services, stack
@@ -60,7 +52,7 @@ async def gateways(rig):
 
         async def start(door=None):
             tasks = await stack.enter_async_context(Tasks())
-            services = Services(await rig.connection(), rig.config, tasks, door or ByName(), NoQuotas())
+            services = Services(await rig.connection(), rig.config, tasks, door or ByName())
             tasks.spawn(services.lookout.keep_looking())
             listener = socket.create_server(("127.0.0.1", 0))
             gateway = Gateway(f"http://127.0.0.1:{listener.getsockname()[1]}", services, stack)
