@@ -16,7 +16,7 @@ _PARAMETERS = {
 }
 FEATURES = frozenset(
     {*_PARAMETERS, "top_k", "logit_bias", "logprobs", "high_temperature", "token_ids", "truncate", "dimensions"}
-    | {"message_names", "late_system", "chat_scores"}
+    | {"message_names", "late_system", "chat_scores", "response_format", "tools", "echo"}
 )
 FORWARDABLE = FEATURES - {"truncate"}  # which cuts tokens from the middle of a prompt, as no provider does
 
@@ -35,6 +35,10 @@ def _features(body: Body) -> Iterator[str]:
             yield "token_ids"
     if isinstance(body, CompletionBody) and not isinstance(body.prompt, str):
         yield "token_ids"
+    if isinstance(body, CompletionBody) and body.echo:
+        yield "echo"
+    if _uses_tools(body):
+        yield "tools"
     if isinstance(body, ScoreBody) and body.messages:
         yield "chat_scores"
     if isinstance(body, ChatBody | ScoreBody) and body.messages:
@@ -53,3 +57,12 @@ def _features(body: Body) -> Iterator[str]:
             yield "logprobs"
         if body.temperature > 1:
             yield "high_temperature"
+        if body.answer_schema is not None:
+            yield "response_format"
+
+
+def _uses_tools(body: Body) -> bool:
+    if isinstance(body, ChatBody) and body.tools:
+        return True
+    messages = body.messages if isinstance(body, ChatBody | ScoreBody) else None
+    return any(message.tool_calls or message.role == "tool" for message in messages or ())

@@ -53,8 +53,8 @@ def most_nanos(body: Body, about: About) -> int | None:
 def _most_usage(body: Body, context_tokens: int) -> Usage | None:
     if not isinstance(body, Generation):
         return Usage(_most_prompt_tokens(body))
-    answer = body.token_limit or context_tokens
-    return Usage(_most_prompt_tokens(body), 0, answer * body.n) if answer else None
+    answer = (context_tokens or None) if body.token_limit is None else body.token_limit
+    return None if answer is None else Usage(_most_prompt_tokens(body), 0, answer * body.n)
 
 
 def _most_prompt_tokens(body: Body) -> int:

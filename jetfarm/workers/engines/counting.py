@@ -54,7 +54,9 @@ class Guesser:
             tokens = self._fit(len(context), max(choices), body.truncate)
             return Count(tokens + sum(choices), 0, context[:tokens])
         tokens = self._fit(len(context), answer_room(body), body.truncate)
-        most = body.token_limit or (self.context_tokens and self.context_tokens - tokens)
+        most = body.token_limit
+        if most is None:
+            most = self.context_tokens and self.context_tokens - tokens
         return Count(tokens, most and most * body.n, context[:tokens])
 
     def tokens_in(self, text: str) -> int:
@@ -78,7 +80,7 @@ class Guesser:
 
 def answer_room(body: Generation) -> int:
     """How much of the context a prompt must leave free."""
-    return body.token_limit or max(1, body.min_tokens)
+    return max(1, body.min_tokens) if body.token_limit is None else body.token_limit
 
 
 def _pieces(text: str) -> Sequence[int]:

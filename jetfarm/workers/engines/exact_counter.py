@@ -38,7 +38,7 @@ class ExactCounter:
             scored = self._builder.scoring("", body)
             return Count(len(scored.context) + sum(map(len, scored.choices)), 0, scored.context)
         prompt = self._builder.generation("", body)
-        bounded = body.token_limit or self.context_tokens
+        bounded = body.token_limit is not None or self.context_tokens
         return Count(len(prompt.tokens), prompt.max_tokens * body.n if bounded else None, prompt.tokens)
 
     def tokens_in(self, text: str) -> int:
@@ -47,7 +47,7 @@ class ExactCounter:
         return sum(len(self._tokenizer.backend_tokenizer.encode(piece).ids) for piece in pieces)
 
     def added_tokens(self, chat: Sequence[Message]) -> int:
-        blank = [Message(message.role, "x") for message in chat]
+        blank = [Message("user" if message.role == "tool" else message.role, "x") for message in chat]
         return self.tokens_in(self._builder.render(blank) if chat else self._prefix)
 
     def render(self, chat: Sequence[Message]) -> str:

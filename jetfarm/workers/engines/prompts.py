@@ -11,6 +11,7 @@ from jetfarm.errors import InvalidJob
 from jetfarm.protocol import limits
 from jetfarm.protocol.bodies import Body, ChatBody, CompletionBody, EmbedBody, Message, ScoreBody, prompt_of
 from jetfarm.workers.engines import answer_start
+from jetfarm.workers.engines.counting import answer_room
 from jetfarm.workers.engines.encoder import TAIL_CHARS, Encoder
 
 _ANSWER_ROOM = 1024  # left by `truncate` for a chat that sets no `max_tokens`
@@ -27,6 +28,7 @@ class Bounds:
 class Prompt:
     tokens: list[int]
     max_tokens: int
+    grammar: str | None = None  # for llguidance, in its JSON form
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,8 +62,8 @@ class PromptBuilder:
     def generation(self, tenant: str, body: ChatBody | CompletionBody) -> Prompt:
         self.check_tokens([int(token) for token in body.logit_bias or ()], "`logit_bias`")
         context = self._bounds.context_tokens
-        answer = body.token_limit or max(1, body.min_tokens)
-        wanted = f"`max_tokens` is {answer:,}" if body.token_limit else f"the answer needs at least {answer:,}"
+        answer, limit = answer_room(body), body.token_limit
+        wanted = f"the answer needs at least {answer:,}" if limit is None else f"`max_tokens` is {answer:,}"
         if isinstance(body, ChatBody):
             tokens, whole = self._encode(tenant, self.render(body.messages))
         elif isinstance(body.prompt, str):
@@ -73,10 +75,10 @@ class PromptBuilder:
         if len(tokens) + answer > context:
             if not body.truncate or answer >= context:
                 raise self._too_long(len(tokens), whole, wanted)
-            room = body.token_limit or max(answer, min(_ANSWER_ROOM, context // 4))
+            room = max(answer, min(_ANSWER_ROOM, context // 4)) if limit is None else limit
             tokens = _without_middle(tokens, context - room)
         self.check_tokens(tokens, "The prompt")
-        return Prompt(tokens, body.token_limit or context - len(tokens))
+        return Prompt(tokens, context - len(tokens) if limit is None else limit)
 
     def scoring(self, tenant: str, body: ScoreBody) -> ScorePrompt:
         """A prompt is split as lm-evaluation-harness does: trailing whitespace joins the choice, which is tokenised

@@ -104,4 +104,8 @@ def guess_prompt_tokens(body: Body) -> int:
 
 
 def guess_answer_tokens(body: Body) -> int:
-    return body.n * (body.token_limit or OPEN_ENDED_TOKENS) if isinstance(body, Generation) else 0
+    return (
+        0
+        if not isinstance(body, Generation)
+        else body.n * (OPEN_ENDED_TOKENS if body.token_limit is None else body.token_limit)
+    )
