@@ -4,6 +4,7 @@ import importlib.util
 
 from jetfarm.errors import JetfarmError
 
+GATEWAY = ("fastapi", "uvicorn")
 _ENGINES = {
     "torch": ("torch", "torch", "transformers"),
     "vllm": ("vllm", "vllm"),

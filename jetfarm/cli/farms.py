@@ -5,15 +5,14 @@ import contextlib
 import logging
 import os
 import sys
-from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 
-from jetfarm.broker import overview
-from jetfarm.broker.connection import Connection, public_url
+from jetfarm.broker.connection import public_url
+from jetfarm.cli import ports
 from jetfarm.cli.engine_flags import EngineFlags
-from jetfarm.cli.extras import require_farm
+from jetfarm.cli.extras import GATEWAY, require, require_farm
 from jetfarm.cli.gpus import find_gpus
-from jetfarm.cli.launcher import LocalFarm
+from jetfarm.cli.launcher import Front, LocalFarm
 from jetfarm.cli.lineup import Launch, Lineup, launches, line_up
 from jetfarm.cli.loop import Stop
 from jetfarm.cli.place import HomeBusy, Place
@@ -41,31 +40,13 @@ async def up(
 ) -> None:
     with place.locating():
         planned = _launches(place, line_up(place.config, [model] if model else None, flags, workers), workers)
-    from jetfarm.cli.health import Health, Sample, serving
-    from jetfarm.cli.roles import lease_samples
-
-    connection: Connection | None = None
-
-    async def probe() -> Health:
-        if connection is None or not connection.connected:
-            return Health("starting" if connection is None else "NATS is away")
-        seen = await overview.overview(connection)
-        queued: Counter[tuple[str, str]] = Counter()
-        for queue in seen.queues:
-            queued[queue.model, queue.priority] += queue.jobs
-        samples = [
-            Sample("workers", len(seen.workers)),
-            Sample("unbilled_results", seen.unbilled),
-            *(Sample("unfinished_jobs", count, {"model": key[0], "priority": key[1]}) for key, count in queued.items()),
-            *(sample for lease in seen.workers for sample in lease_samples(lease)),
-        ]
-        return Health("" if seen.dispatchers else "no dispatcher is running", samples)
-
-    with place.locked(1.0), serving(host, port, probe) as address, Family() as family:
-        farm = LocalFarm(place, family, planned)
-        async with farm.running(nats_port) as connection:
+    require("server", *GATEWAY)
+    with place.locked(1.0), ports.listen(host, port) as listener, Family() as family:
+        farm, address = LocalFarm(place, family, planned, Front(listener, model)), ports.url_of(listener)
+        async with farm.running(nats_port):
             stop = Stop()
             print(f"NATS is at {public_url(farm.url)}, and health and metrics at {address}.", file=sys.stderr)
+            print(f"OpenAI's API is at {address}/v1.", file=sys.stderr)
             for launch in farm.serving():
                 print(f"Serving {launch}.", file=sys.stderr)
             print("ready", flush=True)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import errno
 import socket
 import socketserver
 import threading
@@ -13,6 +12,7 @@ from http.server import BaseHTTPRequestHandler
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, generate_latest
 from prometheus_client.registry import Collector
 
+from jetfarm.cli.ports import bind_error
 from jetfarm.errors import JetfarmError
 
 TIMEOUT_S = 5.0
@@ -34,12 +34,6 @@ class Health:
 Probe = Callable[[], Coroutine[object, None, Health]]
 
 
-def bind_error(host: str, port: int, flag: str, error: OSError) -> JetfarmError:
-    if error.errno == errno.EADDRINUSE:
-        return JetfarmError(f"Port {port} is in use. Stop what is using it, or pass another {flag}.")
-    return JetfarmError(f"Cannot listen on {host}:{port}: {error.strerror}.")
-
-
 @contextlib.contextmanager
 def serving(host: str, port: int, probe: Probe) -> Iterator[str]:
     """Yields the server's URL."""
@@ -57,7 +51,7 @@ def serving(host: str, port: int, probe: Probe) -> Iterator[str]:
         timeout = TIMEOUT_S
 
         def do_GET(self) -> None:
-            status, content_type, body = _respond(self.path.partition("?")[0], ask)
+            status, content_type, body = respond(self.path.partition("?")[0], ask)
             self.send_response(status)
             self.send_header("Content-Type", content_type)
             self.send_header("Content-Length", str(len(body)))
@@ -86,7 +80,7 @@ def serving(host: str, port: int, probe: Probe) -> Iterator[str]:
         server.server_close()
 
 
-def _respond(path: str, ask: Callable[[], Health]) -> tuple[int, str, bytes]:
+def respond(path: str, ask: Callable[[], Health]) -> tuple[int, str, bytes]:
     text = "text/plain; charset=utf-8"
     if path == "/healthz":
         return 200, text, b"ok\n"

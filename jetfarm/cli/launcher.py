@@ -1,4 +1,4 @@
-"""The one-machine farm: nats-server, a dispatcher, a ledger and workers, each in a process of its own."""
+"""The one-machine farm: nats-server, a dispatcher, a ledger, a gateway and workers, each in a process of its own."""
 
 import asyncio
 import contextlib
@@ -8,10 +8,11 @@ import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import NamedTuple
 
 from jetfarm.broker import jetstream, overview, signals
 from jetfarm.broker.connection import Connection, connected
-from jetfarm.cli import processes
+from jetfarm.cli import ports, processes
 from jetfarm.cli.lineup import Launch
 from jetfarm.cli.loop import BAD_INPUT
 from jetfarm.cli.nats_binary import find_nats_server
@@ -34,18 +35,27 @@ BILLING_S = 45.0  # outlasts the ack wait, after which a killed ledger's results
 NATS_CONFIG = "jetstream { max_file_store: 1024GB }\n"
 
 
+class Front(NamedTuple):
+    """What a gateway is started with. The launcher keeps the socket, so that clients wait out a restart."""
+
+    listener: socket.socket
+    model: str | None  # listed from the start
+
+
 class LocalFarm:
-    def __init__(self, place: Place, family: Family, launches: Sequence[Launch]) -> None:
+    def __init__(self, place: Place, family: Family, launches: Sequence[Launch], front: Front | None = None) -> None:
         self.url = place.nats or ""
-        self.hurry = asyncio.Event()  # cuts the workers' grace period short
+        self.hurry = asyncio.Event()  # cuts the grace periods short
         self.drain = False
         self._place = place
         self._family = family
         self._launches = launches
+        self._front = front
         self._env = {name: value for name, value in os.environ.items() if name != "JETFARM_CONFIG"}
         self._env.setdefault("JETFARM_LOG", "warning")
         self._broker: list[Child] = []
         self._services: list[Child] = []
+        self._gateway: list[Child] = []
         self._workers: dict[Child, Launch] = {}
 
     @contextlib.asynccontextmanager
@@ -84,6 +94,10 @@ class LocalFarm:
         path = self._place.config_path
         watch = [f"--watch={path}"] if path and path.is_file() else []
         self._services = [self._role("dispatcher", *watch, *["--fixed-fleet"] * private)]
+        if front := self._front:
+            fd, listed = front.listener.fileno(), [f"--expect={front.model}"] if front.model else []
+            command = [*JETFARM, "gateway", f"--socket={fd}", *watch, *listed]
+            self._gateway = [self._family.start("gateway", command, self._env, fds=[fd])]
         await asyncio.to_thread(migrate, db_url)
         self._services.append(self._role("ledger"))
         # A worker that fails at once tells the dispatcher why, so that must be listening first.
@@ -92,6 +106,8 @@ class LocalFarm:
             self._workers |= {self._worker(launch): launch for launch in self._launches if launch.turn == turn}
             await self._until(lambda: self._workers_settled(connection))
         await self._until(lambda: _ledger_listens(connection))
+        if front:
+            await self._until(lambda: _gateway_answers(front.listener))
 
     def _check_workers(self, names: Sequence[str], is_lost: Callable[[Child], bool]) -> None:
         """Raises if all the workers are lost, or all for one of `names`. Each has printed its own cause."""
@@ -138,7 +154,7 @@ class LocalFarm:
         return self._family.start(f"worker ({launch})", command, {**self._env, **launch.env}, BAD_INPUT)
 
     def _check_children(self) -> None:
-        for child in (*self._broker, *self._services):
+        for child in (*self._broker, *self._services, *self._gateway):
             if child.fate:
                 where = f" Its log is {self._place.home / 'nats.log'}." if child in self._broker else ""
                 raise JetfarmError(f"The farm did not start: its {child.name} {child.fate}.{where}")
@@ -157,7 +173,12 @@ class LocalFarm:
         return all(worker.process.pid in leased or worker.fate for worker in self._workers)
 
     async def _stop_roles(self, connection: Connection) -> None:
-        """Workers first, and the ledger only once it has billed all that they stored."""
+        """The gateway, whose requests need workers; then those; and the ledger once it has billed all their results."""
+        if self._front:
+            self._front.listener.close()
+        if self.drain:
+            await processes.stop(self._gateway, signal.SIGTERM, self._place.config.gateway.drain_s + STOP_S, self.hurry)
+        await processes.stop(self._gateway, signal.SIGINT, STOP_S)
         workers = list(self._workers)
         if self.drain:
             await processes.stop(workers, signal.SIGTERM, self._place.config.worker.drain_s + STOP_S, self.hurry)
@@ -183,6 +204,17 @@ async def _ledger_listens(connection: Connection) -> bool:
     return bool(ledger and ledger.num_waiting)
 
 
+async def _gateway_answers(listener: socket.socket) -> bool:
+    """Its /readyz is the whole farm's, and so waits for us. `?own` asks for the gateway's alone."""
+    with contextlib.suppress(OSError):  # a timeout too
+        async with asyncio.timeout(1):
+            reader, writer = await asyncio.open_connection(*ports.local_address(listener))
+            with contextlib.closing(writer):
+                writer.write(b"GET /readyz?own HTTP/1.0\r\n\r\n")
+                return b" 200 " in await reader.readline()
+    return False
+
+
 async def _let_cancelled_jobs_end(connection: Connection, models: Sequence[str]) -> None:
     """An interrupted command has cancelled its jobs. Any that are left end when a farm next runs in the home."""
     with contextlib.suppress(TimeoutError, BrokerUnavailable):
@@ -193,13 +225,8 @@ async def _let_cancelled_jobs_end(connection: Connection, models: Sequence[str])
 
 def _claim_port(port: int) -> int:
     """The port if it is free, or any free one for 0. It stays the same when the server is restarted."""
-    from jetfarm.cli.health import bind_error
-
-    try:
-        with socket.create_server((LOOPBACK, port)) as probe:
-            return int(probe.getsockname()[1])
-    except OSError as error:
-        raise bind_error(LOOPBACK, port, "--nats-port", error) from None
+    with ports.listen(LOOPBACK, port, "--nats-port") as probe:
+        return int(probe.getsockname()[1])
 
 
 def migrate(url: str) -> str:

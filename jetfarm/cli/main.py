@@ -36,6 +36,7 @@ PANELS: dict[str, tuple[Callable[..., None], ...]] = {
         deployment.dispatcher,
         deployment.worker,
         deployment.ledger,
+        deployment.gateway,
         deployment.migrate,
         deployment.permissions,
     ),

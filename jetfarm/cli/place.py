@@ -66,6 +66,11 @@ class Place:
         running = None if self.nats or self.config_path else self.running()
         return running.config if running else self.config
 
+    def followed_path(self) -> Path | None:
+        """The file that `settings` came from."""
+        running = None if self.nats or self.config_path else self.running()
+        return Path(running.config_path) if running and running.config_path else self.config_path
+
     @contextlib.contextmanager
     def locating(self) -> Iterator[None]:
         """Adds the file and the line to a mistake that shows only beside the flags."""

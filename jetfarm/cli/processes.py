@@ -20,11 +20,17 @@ STEADY_S = 60.0  # a child that lived this long starts its back-off afresh
 
 class Child:
     def __init__(
-        self, name: str, command: Sequence[str], env: Mapping[str, str], group: int, final_status: int | None
+        self,
+        name: str,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        group: int,
+        final_status: int | None,
+        fds: Sequence[int] = (),
     ) -> None:
         self.name = name
         self._final_status = final_status
-        self._command, self._env, self._group = command, env, group
+        self._command, self._env, self._group, self._fds = command, env, group, fds
         self._pause_s = FIRST_RESTART_S
         self._restart_s: float | None = None
         self._start()
@@ -32,7 +38,12 @@ class Child:
     def _start(self) -> None:
         self._started_s = time.monotonic()
         self.process = subprocess.Popen(
-            self._command, env=self._env, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, process_group=self._group
+            self._command,
+            env=self._env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            process_group=self._group,
+            pass_fds=self._fds,
         )
 
     @property
@@ -89,9 +100,15 @@ class Family:
             child.process.wait()
 
     def start(
-        self, name: str, command: Sequence[str], env: Mapping[str, str], final_status: int | None = None
+        self,
+        name: str,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        final_status: int | None = None,
+        fds: Sequence[int] = (),
     ) -> Child:
-        self.children.append(Child(name, command, env, self._reaper.pid, final_status))
+        """It inherits the open files `fds`, each time that it starts."""
+        self.children.append(Child(name, command, env, self._reaper.pid, final_status, fds))
         return self.children[-1]
 
     async def supervise(self) -> None:

@@ -1,4 +1,4 @@
-"""Applies a changed config file to a running dispatcher."""
+"""Applies a changed config file to a running dispatcher or gateway."""
 
 import asyncio
 import contextlib
@@ -11,6 +11,7 @@ import msgspec
 from jetfarm.config import Config, ModelSettings, parse_config, read_config
 from jetfarm.config.settings import key_text
 from jetfarm.errors import BadInput
+from jetfarm.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
@@ -27,15 +28,16 @@ class Reconfigurable(Protocol):
 class Reloader:
     """Compares contents, not times or inodes, so it sees an editor's rename and a swapped symlink alike."""
 
-    def __init__(self, path: Path, started_with: Config, dispatcher: Reconfigurable) -> None:
+    def __init__(self, path: Path, started_with: Config, role: Reconfigurable, name: str = "dispatcher") -> None:
         self._path = path
         self._started_with = self._applied = started_with
-        self._dispatcher = dispatcher
+        self._role = role
+        self._name = name
         self._seen: bytes | str | None = None  # the content, or why there is none
         self._settled: bytes | str | None = None
 
     async def catch_up(self) -> None:
-        """A restarted dispatcher may begin with an older copy, and must not admit jobs at its prices."""
+        """A restarted role may begin with an older copy, and must not admit jobs at its prices."""
         self.notice(content := await asyncio.to_thread(self.read))
         with contextlib.suppress(BadInput):
             if self._parse(content) != self._applied:
@@ -63,8 +65,8 @@ class Reloader:
             try:
                 self._apply(self._parse(content))
             except BadInput as error:
-                self._dispatcher.config_error = str(error)
-                log.error("%s The dispatcher keeps its earlier settings.", error)
+                self._role.config_error = str(error)
+                log.error("%s The %s keeps its earlier settings.", error, self._name)
 
     def _parse(self, content: bytes | str) -> Config:
         if isinstance(content, str):
@@ -74,14 +76,22 @@ class Reloader:
         return parse_config(self._path, content)
 
     def _apply(self, config: Config) -> None:
-        if config == self._applied and not self._dispatcher.config_error:
+        if config == self._applied and not self._role.config_error:
             return
         kept = {name: getattr(self._started_with, name) for name in READ_AT_START}
-        self._dispatcher.reconfigure(msgspec.structs.replace(config, **kept))
+        self._role.reconfigure(msgspec.structs.replace(config, **kept))
         self._applied = config
-        log.warning("Applied the aliases, prices, tenants and [dispatcher] of %s.", self._path)
+        log.warning("The %s applied the aliases, prices, tenants and [%s] of %s.", self._name, self._name, self._path)
         if stale := needing_restart(self._started_with, config):
             log.warning("Changes to %s take effect only after a restart.", ", ".join(stale))
+
+
+async def follow(path: Path | None, started_with: Config, role: Reconfigurable, name: str, tasks: Tasks) -> None:
+    """Returns once the role has the file's present settings, and leaves a task that applies later ones."""
+    if path and (path.is_file() or not path.exists()):  # a pipe can be read only once
+        reloader = Reloader(path, started_with, role, name)
+        await reloader.catch_up()
+        tasks.spawn(reloader.follow())
 
 
 def needing_restart(old: Config, new: Config) -> list[str]:
@@ -91,5 +101,6 @@ def needing_restart(old: Config, new: Config) -> list[str]:
 
     return [
         *(name for name in READ_AT_START if getattr(old, name) != getattr(new, name)),
+        *["gateway.drain_s"] * (old.gateway.drain_s != new.gateway.drain_s),
         *(key_text(("models", name)) for name in old.models | new.models if serving(old, name) != serving(new, name)),
     ]

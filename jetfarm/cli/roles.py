@@ -8,7 +8,7 @@ import socket
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from jetfarm.broker import jetstream
 from jetfarm.broker.connection import Connection, connected, public_url
@@ -16,7 +16,7 @@ from jetfarm.broker.overview import LEDGER
 from jetfarm.cli.health import Health, Sample, serving
 from jetfarm.cli.loop import Stop
 from jetfarm.cli.place import Place
-from jetfarm.cli.reloading import Reloader
+from jetfarm.cli.reloading import follow
 from jetfarm.config import Config
 from jetfarm.errors import BadInput, BrokerUnavailable
 from jetfarm.protocol.fleet import Lease, Origin
@@ -24,6 +24,9 @@ from jetfarm.protocol.subjects import short_hash
 from jetfarm.tasks import Tasks
 from jetfarm.workers.engines.interface import Engine, EngineFailed, Misconfigured
 from jetfarm.workers.worker import LOCAL, Worker, announce_failure
+
+if TYPE_CHECKING:
+    from jetfarm.db.database import Database
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +44,7 @@ def lease_samples(lease: Lease) -> Iterator[Sample]:
 
 
 class _Role:
-    """What the three roles have in common. `health` is replaced once the role exists."""
+    """What the roles have in common. `health` is replaced once the role exists."""
 
     def __init__(self, connection: Connection, config: Config, tasks: Tasks) -> None:
         self.connection = connection
@@ -71,7 +74,7 @@ class _Role:
 
 
 @contextlib.asynccontextmanager
-async def _role(place: Place, host: str, port: int) -> AsyncIterator[_Role]:
+async def joined(place: Place) -> AsyncIterator[_Role]:
     url, config = place.broker()
 
     async def exit_when_closed(connection: Connection) -> None:
@@ -79,8 +82,13 @@ async def _role(place: Place, host: str, port: int) -> AsyncIterator[_Role]:
         raise BrokerUnavailable(f"NATS at {public_url(url)} closed the connection: {connection.client.last_error}")
 
     async with connected(url, config, None) as connection, Tasks() as tasks:
-        role = _Role(connection, config, tasks)
         tasks.spawn(exit_when_closed(connection))
+        yield _Role(connection, config, tasks)
+
+
+@contextlib.asynccontextmanager
+async def _role(place: Place, host: str, port: int) -> AsyncIterator[_Role]:
+    async with joined(place) as role:
         with serving(host, port, role.probe) as address:
             log.info("Health and metrics are at %s.", address)
             yield role
@@ -91,10 +99,7 @@ async def serve_dispatcher(place: Place, host: str, port: int, config_path: Path
 
     async with _role(place, host, port) as role:
         dispatcher = Dispatcher(role.connection, role.config, fixed_fleet=fixed_fleet)
-        if config_path and (config_path.is_file() or not config_path.exists()):  # a pipe can be read only once
-            reloader = Reloader(config_path, role.config, dispatcher)
-            await reloader.catch_up()
-            role.tasks.spawn(reloader.follow())
+        await follow(config_path, role.config, dispatcher, "dispatcher", role.tasks)
 
         def health() -> Health:
             names = ("deliveries", "batches", "lapses")
@@ -110,10 +115,12 @@ async def serve_ledger(place: Place, host: str, port: int) -> None:
 
     with contextlib.closing(Database(place.db_url())) as db:
         async with _role(place, host, port) as role:
-            mark = short_hash(socket.gethostname() if db.is_sqlite else "", str(db))
             if place.nats and not place.db:
-                await _refuse_to_split_bills(role.connection, mark, str(db))
-            ledger = Ledger(role.connection, role.config, db, mark)
+                log.warning(
+                    "With no --db, this ledger bills into %s. Every ledger of a farm must use the same database.", db
+                )
+                await refuse_another_database(role.connection, db)
+            ledger = Ledger(role.connection, role.config, db, _mark(db))
             role.watch(
                 "ledger",
                 ledger.started,
@@ -122,12 +129,15 @@ async def serve_ledger(place: Place, host: str, port: int) -> None:
             await ledger.run((stop := Stop()).asked, stop.at_once)
 
 
-async def _refuse_to_split_bills(connection: Connection, mark: str, db: str) -> None:
-    """Ledgers share the results, so one that was not given the farm's database would take some bills elsewhere."""
-    log.warning("With no --db, this ledger bills into %s. Every ledger of a farm must use the same database.", db)
+def _mark(db: "Database") -> str:
+    return short_hash(socket.gethostname() if db.is_sqlite else "", str(db))
+
+
+async def refuse_another_database(connection: Connection, db: "Database") -> None:
+    """A ledger that was not given the farm's database would take some bills elsewhere; a gateway would see no keys."""
     info = await jetstream.consumer_info(connection, connection.names.results_stream, LEDGER)
-    if info and info.config.description not in ("", mark):
-        raise BadInput("This farm's bills are in another database. Name it with --db.")
+    if info and info.config.description not in ("", _mark(db)):
+        raise BadInput("This farm's bills and keys are in another database. Name it with --db.")
 
 
 async def serve_worker(

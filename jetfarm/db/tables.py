@@ -3,7 +3,7 @@
 from sqlalchemy import BigInteger, Column, Index, MetaData, PrimaryKeyConstraint, Table, Text
 
 # The newest migration. Revisions count up, so that telling older from newer needs no Alembic.
-REVISION = "0002"
+REVISION = "0003"
 # Not Alembic's default name: the database may hold another application's migrations too.
 REVISION_TABLE = "jetfarm_revision"
 
@@ -41,4 +41,20 @@ bills = Table(
     PrimaryKeyConstraint("key", "queued_ns", name="bills_pkey"),
     Index("bills_by_run", "run", "tenant"),
     Index("bills_by_finish", "finished_ns"),
+)
+
+# A row is added, and later perhaps revoked. Nothing else changes it, and none is deleted.
+api_keys = Table(
+    "api_keys",
+    metadata,
+    Column("id", Text, nullable=False),
+    Column("digest", Text, nullable=False),  # SHA-256 of the key, which is not kept
+    Column("tenant", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("models", Text),  # a JSON list; null allows all
+    Column("priority", Text, nullable=False),  # the highest
+    Column("created_s", BigInteger, nullable=False),
+    Column("expires_s", BigInteger),
+    Column("revoked_s", BigInteger),
+    PrimaryKeyConstraint("id", name="api_keys_pkey"),
 )

@@ -1,15 +1,16 @@
 """Commands that run one role each, or prepare a deployment."""
 
 import functools
+import socket
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from jetfarm.cli import loop
+from jetfarm.cli import loop, ports
 from jetfarm.cli.engine_flags import EngineFlags
-from jetfarm.cli.extras import require, require_engine
-from jetfarm.cli.options import LOOPBACK, MODEL, Host, Port
+from jetfarm.cli.extras import GATEWAY, require, require_engine
+from jetfarm.cli.options import LOOPBACK, MODEL, ApiHost, ApiPort, Host, Port
 from jetfarm.cli.place import Place
 from jetfarm.errors import BadInput
 from jetfarm.protocol.subjects import Subjects
@@ -66,8 +67,25 @@ def ledger(
     loop.run(roles.serve_ledger(place, host, port))
 
 
+def gateway(
+    *,
+    port: ApiPort = 8000,
+    host: ApiHost = LOOPBACK,
+    place: Place,
+    watch: Annotated[Path | None, Option(hidden=True, help="The file to follow, where --config is a copy.")] = None,
+    inherited: Annotated[int | None, Option("--socket", hidden=True, help="The listener of `jetfarm up`.")] = None,
+    expect: Annotated[str | None, Option(hidden=True, help="A model to list before it has a worker.")] = None,
+) -> None:
+    """Serve OpenAI's API. Any number can run side by side. SIGTERM drains it."""
+    require("server", *GATEWAY, "sqlalchemy", "prometheus_client")
+    with ports.listen(host, port) if inherited is None else socket.socket(fileno=inherited) as listener:
+        from jetfarm.cli.gateway import serve_gateway
+
+        loop.run(serve_gateway(place, listener, watch or place.followed_path(), inherited is not None, expect))
+
+
 def migrate(*, place: Place) -> None:
-    """Create the billing tables, or bring them up to date."""
+    """Create the tables of bills and keys, or bring them up to date."""
     require("server", "sqlalchemy")
     from jetfarm.cli import launcher
 

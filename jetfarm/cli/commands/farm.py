@@ -7,7 +7,7 @@ from typer import Option
 
 from jetfarm.cli import loop
 from jetfarm.cli.engine_flags import EngineFlags
-from jetfarm.cli.options import LOOPBACK, MODEL, Host, Json, Port
+from jetfarm.cli.options import LOOPBACK, MODEL, ApiHost, ApiPort, Json
 from jetfarm.cli.place import Place
 
 
@@ -17,9 +17,9 @@ def up(
     workers: Annotated[
         int | None, Option(min=0, max=64, help="For each model.", show_default="one for each GPU, or one")
     ] = None,
-    port: Port = 8000,
+    port: ApiPort = 8000,
     nats_port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 4222,
-    host: Host = LOOPBACK,
+    host: ApiHost = LOOPBACK,
     flags: EngineFlags,
     place: Place,
 ) -> None:

@@ -49,6 +49,10 @@ class Lookout:
         """With the Unix time at which this gateway first saw a worker of each, or else 0."""
         return dict.fromkeys((*config.models, *config.aliases, *self.fleet.aliases), 0) | self._seen
 
+    def expect(self, model: str) -> None:
+        """Take it for one of the farm's, though it may have no worker yet."""
+        self._seen.setdefault(model, int(time.time()))
+
     def count(self, model: str, sequences: int) -> None:
         self._running[model] += sequences
         if not self._running[model]:
