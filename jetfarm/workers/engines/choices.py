@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from jetfarm.protocol.bodies import ChatBody, Generation
 from jetfarm.protocol.results import Choice, Chunk, Error, FinishReason, TokenLogprob
+from jetfarm.workers.engines.call_formats import Calls
+from jetfarm.workers.engines.call_reader import CallReader
 from jetfarm.workers.engines.detokenizer import Detokenizer, Vocabulary
 
 LOGPROB_FLOOR = -9999.0
@@ -22,7 +24,13 @@ class Logprobs:
 
 class ChoiceWriter:
     def __init__(
-        self, index: int, body: Generation, max_tokens: int, vocabulary: Vocabulary, end_tokens: Collection[int]
+        self,
+        index: int,
+        body: Generation,
+        max_tokens: int,
+        vocabulary: Vocabulary,
+        end_tokens: Collection[int],
+        calls: Calls | None = None,
     ) -> None:
         self.generated = 0
         self.finish_reason: FinishReason | None = None
@@ -32,6 +40,7 @@ class ChoiceWriter:
         self._vocabulary = vocabulary
         self._end_tokens = end_tokens
         self._detokenizer = Detokenizer(vocabulary, body.stop_strings, opening=isinstance(body, ChatBody))
+        self._reader = CallReader(index, body, calls) if calls and isinstance(body, ChatBody) else None
         # What has yet to be reported:
         self._tokens: list[int] = []
         self._texts: list[str] = []
@@ -52,7 +61,12 @@ class ChoiceWriter:
         if token in self._end_tokens:
             self.finish("stop")
             return
-        self._texts.append(self._detokenizer.add(token, self.generated > self._body.min_tokens))
+        if self._reader is None:
+            self._texts.append(self._detokenizer.add(token, self.generated > self._body.min_tokens))
+        elif token == self._reader.marker_token:
+            self._texts.append(self._reader.mark(self._detokenizer.finish()))
+        else:  # a stop string would leave a call in pieces
+            self._texts.append(self._reader.add(self._detokenizer.add(token, not self._reader.calling)))
         if self._detokenizer.stopped:
             self.finish("stop")
         elif self.generated >= self._max_tokens:
@@ -60,7 +74,7 @@ class ChoiceWriter:
 
     def extend(self, tokens: list[int]) -> None:
         """`append` each of the tokens, of which only the last may end the choice."""
-        if len(tokens) > 1 and not self._body.stop_strings:
+        if len(tokens) > 1 and not self._body.stop_strings and self._reader is None:
             leading, tokens = tokens[:-1], tokens[-1:]
             self._tokens += leading
             self.generated += len(leading)
@@ -69,8 +83,12 @@ class ChoiceWriter:
             self.append(token)
 
     def finish(self, reason: FinishReason) -> None:
+        text = self._detokenizer.finish()
+        if self._reader:
+            text = self._reader.add(text) + self._reader.finish(cut=reason != "stop")
+            reason = "tool_calls" if reason == "stop" and self._reader.has_whole_calls else reason
         self.finish_reason = reason
-        self._texts.append(self._detokenizer.finish())
+        self._texts.append(text)
 
     def replay(self, logged: Choice) -> bool:
         """Reach the state in which another worker left this choice, owing only the text that it had not released.
@@ -83,8 +101,9 @@ class ChoiceWriter:
             self.append(token)
         text = "".join(self._texts)
         self._tokens, self._texts = [], [text[len(logged.text) :]]
+        same_calls = self._reader.owe(logged.tool_calls) if self._reader else not logged.tool_calls
         # An upstream provider logs text and no tokens, which fails here too.
-        return self.generated == len(logged.token_ids) and text.startswith(logged.text)
+        return self.generated == len(logged.token_ids) and text.startswith(logged.text) and same_calls
 
     def take_chunk(self) -> Chunk | None:
         if self._closed or not (self._tokens or self.finish_reason):
@@ -96,6 +115,7 @@ class ChoiceWriter:
             text="".join(self._texts),
             finish_reason=self.finish_reason,
             logprobs=None if self._body.alternatives is None else self._logprobs,
+            tool_calls=self._reader.take() if self._reader else [],
         )
         self._tokens, self._texts, self._logprobs = [], [], []
         self._closed = self.finish_reason is not None

@@ -60,7 +60,7 @@ class Detokenizer:
             if max(starts) >= 0:
                 self.stopped, self._held = True, ""
                 return text[: min(start for start in starts if start >= 0)]
-        cut = min(_start_of_partial(text, stop) for stop in self._stops)
+        cut = min(start_of_partial(text, stop) for stop in self._stops)
         self._held = text[cut:]
         return text[:cut]
 
@@ -103,7 +103,7 @@ class Detokenizer:
         return len(old)
 
 
-def _start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str) -> int:
     """Where the longest ending of the text that begins the stop string starts."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

@@ -1,6 +1,7 @@
 """A job's body as tokens, checked against the model. Every refusal is an InvalidJob that names the cause."""
 
 import contextlib
+import hashlib
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,11 +9,13 @@ from functools import cached_property
 from typing import Any
 
 from jetfarm.errors import InvalidJob
-from jetfarm.protocol import limits
 from jetfarm.protocol.bodies import Body, ChatBody, CompletionBody, EmbedBody, Message, ScoreBody, prompt_of
 from jetfarm.workers.engines import answer_start
+from jetfarm.workers.engines.call_formats import Calls
+from jetfarm.workers.engines.chats import ChatTemplate
 from jetfarm.workers.engines.counting import answer_room
 from jetfarm.workers.engines.encoder import TAIL_CHARS, Encoder
+from jetfarm.workers.engines.grammars import grammar_of
 
 _ANSWER_ROOM = 1024  # left by `truncate` for a chat that sets no `max_tokens`
 
@@ -28,7 +31,8 @@ class Bounds:
 class Prompt:
     tokens: list[int]
     max_tokens: int
-    grammar: str | None = None  # for llguidance, in its JSON form
+    grammar: str | None = None  # that the answer must keep to, in llguidance's Lark syntax
+    calls: Calls | None = None  # for `ChoiceWriter`, if the answer may call tools
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +56,7 @@ class PromptBuilder:
     def __init__(self, tokenizer: Any, bounds: Bounds) -> None:
         self._tokenizer = tokenizer
         self._encoder = Encoder(tokenizer.backend_tokenizer)
+        self._template = ChatTemplate(tokenizer)
         self._bounds = bounds
 
     def warm_up(self) -> None:
@@ -65,7 +70,7 @@ class PromptBuilder:
         answer, limit = answer_room(body), body.token_limit
         wanted = f"the answer needs at least {answer:,}" if limit is None else f"`max_tokens` is {answer:,}"
         if isinstance(body, ChatBody):
-            tokens, whole = self._encode(tenant, self.render(body.messages))
+            tokens, whole = self._encode(tenant, self._template.render_body(body))
         elif isinstance(body.prompt, str):
             tokens, whole = self._encode(tenant, body.prompt)
             tokens = self._encoder.opening + tokens
@@ -78,7 +83,11 @@ class PromptBuilder:
             room = max(answer, min(_ANSWER_ROOM, context // 4)) if limit is None else limit
             tokens = _without_middle(tokens, context - room)
         self.check_tokens(tokens, "The prompt")
-        return Prompt(tokens, context - len(tokens) if limit is None else limit)
+        calls = None
+        if body.callable_functions:
+            calls = Calls(self._template.syntax, hashlib.blake2b(array("i", tokens), digest_size=16).digest())
+        grammar = grammar_of(body, calls.syntax if calls else None)
+        return Prompt(tokens, context - len(tokens) if limit is None else limit, grammar, calls)
 
     def scoring(self, tenant: str, body: ScoreBody) -> ScorePrompt:
         """A prompt is split as lm-evaluation-harness does: trailing whitespace joins the choice, which is tokenised
@@ -171,17 +180,7 @@ class PromptBuilder:
         return ""
 
     def render(self, chat: Sequence[Message], to_answer: bool = True) -> str:
-        template = self._tokenizer.chat_template
-        if not template:
-            raise InvalidJob("The model has no chat template. Send a plain prompt, or use an instruction-tuned model.")
-        messages = []
-        for message in chat:
-            role = "system" if message.role == "developer" and "developer" not in str(template) else message.role
-            messages.append({"role": role, "content": message.text} | ({"name": message.name} if message.name else {}))
-        try:
-            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=to_answer))
-        except Exception as error:  # a template is the model author's program, and may raise anything
-            raise InvalidJob(f"The model's chat template refused the messages: {error}"[: limits.ERROR_CHARS]) from None
+        return self._template.render(chat, to_answer)
 
     def _stand_in(self) -> list[int]:
         for token in (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id):

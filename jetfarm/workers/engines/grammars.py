@@ -1,0 +1,79 @@
+"""What a body allows its answer to be, as a grammar in llguidance's Lark syntax. Nothing here imports llguidance."""
+
+import json
+import re
+from functools import lru_cache
+from typing import Any
+
+from jetfarm.errors import InvalidJob
+from jetfarm.protocol.bodies import ChatBody, Generation
+from jetfarm.protocol.tools import NO_PARAMETERS, Function
+from jetfarm.workers.engines.call_formats import MARKERS, THINKING, CallSyntax
+
+# One line, spaced as models write it. With free whitespace a model can pad for ever, and few tokens would be forced.
+# These replace any options that a schema brings, such as `lenient`, which would let invalid answers through.
+_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_MARKER = re.compile(f"({'|'.join(map(re.escape, MARKERS))})")
+_OPENING_KEYWORDS = {"additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref"}
+
+
+def grammar_of(body: Generation, syntax: CallSyntax | None = None) -> str | None:
+    """`syntax` is needed if the body has functions to call."""
+    if not body.callable_functions:
+        return body.answer_schema and _answer_grammar(body.answer_schema)
+    assert isinstance(body, ChatBody) and syntax
+    form = syntax.format
+    marker = _literal(form.marker, syntax)
+    if body.must_call:
+        starts, rules = [f"{marker}{'?' * form.bare} calls"], []
+    elif body.answer_schema:  # which may open with a brace itself
+        starts, rules = [f"{marker} calls", "answer"], [f"answer: {_json(json.loads(body.answer_schema))}"]
+    elif form.bare:
+        starts, rules = [f"{marker}? calls", "TEXT"], ["TEXT: /[^{](?s:.*)/"]
+    else:
+        starts, rules = _text_or_calls(syntax)
+    more = f"({_literal(form.between, syntax)} call)*" if form.between and body.may_call_several else ""
+    rules.append(f"calls: {_literal(form.lead, syntax)} call {more} {_literal(form.close, syntax)}")
+    functions = body.callable_functions
+    rules.append("call: " + " | ".join(f"call_{index}" for index in range(len(functions))))
+    for index, function in enumerate(functions):
+        rules.append(f'call_{index}: {json.dumps(form.head(function.name))} arguments_{index} "}}"')
+        rules.append(f"arguments_{index}: {_json(_arguments_schema(function))}")
+    return "\n".join(["%llguidance {}", "start: " + " | ".join(starts), *rules, ""])
+
+
+@lru_cache(maxsize=16)  # a run's jobs share one
+def _answer_grammar(schema: str) -> str:
+    return f"%llguidance {{}}\nstart: {_json(json.loads(schema))}\n"
+
+
+def _text_or_calls(syntax: CallSyntax) -> tuple[list[str], list[str]]:
+    """Free text runs until the marker, be that spelled out or a token of its own. No regex matches such a token."""
+    marker = syntax.format.marker
+    thinking = " | ".join(f"<[{syntax.tokens[each]}]>" for each in THINKING if each in syntax.tokens)
+    thoughts = f"(TEXT? ({thinking}))* " if thinking else ""
+    starts = [f"{thoughts}TEXT?", f"{thoughts}marked calls"]
+    if marker in syntax.tokens:
+        starts.append(f"{thoughts}TEXT? <[{syntax.tokens[marker]}]> calls")
+    return starts, ["TEXT: /(?s:.+)/", f"marked[lazy]: /(?s:.*)/ {json.dumps(marker)}"]
+
+
+def _literal(text: str, syntax: CallSyntax) -> str:
+    pieces = filter(None, _MARKER.split(text))
+    return " ".join(f"<[{syntax.tokens[each]}]>" if each in syntax.tokens else json.dumps(each) for each in pieces)
+
+
+def _json(schema: dict[str, Any]) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": _OPTIONS})
+
+
+def _arguments_schema(function: Function) -> dict[str, Any]:
+    """An object, with no arguments beyond those that it lists unless it says so: a caller would not expect them."""
+    schema: dict[str, Any] = json.loads(function.parameters or NO_PARAMETERS)
+    if schema.setdefault("type", "object") != "object":
+        raise InvalidJob(f"In `tools`, the `parameters` of {function.name} must have the type `object`.")
+    listed, required = schema.get("properties"), schema.get("required", [])
+    plain = isinstance(listed, dict) and isinstance(required, list) and not _OPENING_KEYWORDS & schema.keys()
+    if plain and all(isinstance(name, str) and name in schema["properties"] for name in required):
+        schema["additionalProperties"] = False
+    return schema
