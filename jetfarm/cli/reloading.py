@@ -96,8 +96,7 @@ async def follow(path: Path | None, started_with: Config, role: Reconfigurable, 
 
 def needing_restart(old: Config, new: Config) -> list[str]:
     def serving(config: Config, model: str) -> ModelSettings:
-        settings = config.models.get(model, ModelSettings())
-        return msgspec.structs.replace(settings, input_price=0, cached_input_price=None, output_price=0)
+        return config.models.get(model, ModelSettings()).without_prices
 
     return [
         *(name for name in READ_AT_START if getattr(old, name) != getattr(new, name)),

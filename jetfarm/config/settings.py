@@ -138,6 +138,7 @@ class ModelSettings(_Costed, frozen=True, kw_only=True):
     input_price: Decimal = Decimal(0)
     cached_input_price: Decimal | None = None  # as other input, unless it is given
     output_price: Decimal = Decimal(0)
+    bulk_discount: Annotated[float, Meta(ge=0, le=1)] = 0.0  # the share taken off all three at bulk priority
     source: str | None = None  # the hub name or folder to load, if not the model's own name
     workers: Annotated[int, Meta(ge=0, le=64)] | None = None
     engine: Literal["torch", "vllm"] | None = None  # torch, if the model is loaded at all
@@ -150,10 +151,13 @@ class ModelSettings(_Costed, frozen=True, kw_only=True):
     providers: dict[str, ProviderSettings] = {}
 
     @property
+    def without_prices(self) -> "ModelSettings":
+        return msgspec.structs.replace(self, input_price=0, cached_input_price=None, output_price=0, bulk_discount=0)
+
+    @property
     def names_engine(self) -> bool:
         """Whether it says anything about loading the model in a worker."""
-        rest = msgspec.structs.replace(self, input_price=0, cached_input_price=None, output_price=0, providers={})
-        return rest != ModelSettings()
+        return msgspec.structs.replace(self.without_prices, providers={}) != ModelSettings()
 
     @property
     def only_providers(self) -> bool:
@@ -163,6 +167,12 @@ class ModelSettings(_Costed, frozen=True, kw_only=True):
     def price(self) -> Price:
         cached = self.input_price if self.cached_input_price is None else self.cached_input_price
         return Price(int(self.input_price * NANOS), int(cached * NANOS), int(self.output_price * NANOS))
+
+    def price_at(self, priority: str) -> Price:
+        if priority != "bulk":
+            return self.price
+        share = 1 - Decimal(str(self.bulk_discount))  # as it was written, so that 0.1 is a tenth exactly
+        return Price(*(int(nanos * share) for nanos in msgspec.structs.astuple(self.price)))
 
 
 class AliasSettings(_Section, frozen=True):

@@ -8,7 +8,7 @@ from jetfarm.dispatcher.entry import Entry
 from jetfarm.protocol.about import Served
 from jetfarm.protocol.fleet import Lease
 from jetfarm.protocol.money import Price
-from jetfarm.protocol.subjects import short_hash
+from jetfarm.protocol.subjects import PRIORITIES, short_hash
 
 
 class Aliases:
@@ -22,7 +22,10 @@ class Aliases:
             name: list(dict.fromkeys([*self._splits[name], *alias.fallback])) for name, alias in config.aliases.items()
         }
         self._groups = _connected(self.targets)
-        self._prices = {name: settings.price for name, settings in config.models.items()}
+        self._prices = {
+            name: {priority: settings.price_at(priority) for priority in PRIORITIES}
+            for name, settings in config.models.items()
+        }
 
     def group(self, model: str) -> str:
         """Names that share workers are planned together, and by one dispatcher."""
@@ -40,18 +43,19 @@ class Aliases:
             versions = [min(versions, key=lambda model: _draw(name, model, who) / split[model])]
         return list(dict.fromkeys([*versions, *self._config.aliases[name].fallback]))
 
-    def price(self, name: str, served_model: str) -> Price:
+    def price(self, name: str, served_model: str, priority: str) -> Price:
         """An alias may have a price of its own, whatever serves it."""
         own = name in self._prices and not self._config.is_model(name)
-        return self._prices.get(name if own else served_model) or Price()
+        prices = self._prices.get(name if own else served_model)
+        return prices[priority] if prices else Price()
 
-    def served(self, name: str, leases: Sequence[Lease]) -> list[Served]:
+    def served(self, name: str, priority: str, leases: Sequence[Lease]) -> list[Served]:
         found = []
         for model in self.targets.get(name, [name]):
             own = [lease for lease in leases if lease.model == model and lease.state in ("serving", "paused")]
             editions = sorted({lease.edition for lease in own})
             context_tokens = max((lease.context_tokens for lease in own), default=0)
-            found.append(Served(model, self.price(name, model), editions, context_tokens))
+            found.append(Served(model, self.price(name, model, priority), editions, context_tokens))
         return found
 
     def described(self) -> dict[str, str]:

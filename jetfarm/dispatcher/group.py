@@ -133,7 +133,7 @@ class Group:
         return False
 
     def _send(self, seat: Seat, entry: Entry, now_s: float) -> None:
-        entry.ticket.price = self._aliases.price(entry.lane.model, seat.lease.model)
+        entry.ticket.price = self._aliases.price(entry.lane.model, seat.lease.model, entry.lane.priority)
         seat.stage(entry, now_s)
 
     def _move_lines(self, now_s: float) -> None:

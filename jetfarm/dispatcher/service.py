@@ -175,7 +175,8 @@ class Dispatcher:
     async def _tell_about(self, lane: Lane, reply: str) -> None:
         try:
             backlog = await jobs.backlog(self._connection, lane)
-            served = self._planner.aliases.served(lane.model, [seat.lease for seat in self._planner.seats.values()])
+            leases = [seat.lease for seat in self._planner.seats.values()]
+            served = self._planner.aliases.served(lane.model, lane.priority, leases)
             await signals.announce(self._connection, reply, About(served, *backlog))
         except JetfarmError as error:  # the producer asks again
             log.debug("Cannot tell about the lane %s: %s", lane.tokens, error)

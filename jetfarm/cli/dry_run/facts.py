@@ -9,7 +9,7 @@ from jetfarm.protocol.about import About
 
 def facts_of(name: str, config: Config, flags: EngineFlags, about: About | None) -> ModelFacts:
     """An alias is taken for the first of its models."""
-    served = (about.served if about else Aliases(config).served(name, []))[0]
+    served = (about.served if about else Aliases(config).served(name, "bulk", []))[0]
     settings = config.models.get(served.model, ModelSettings())
     forwarded = flags.forwards or (settings.only_providers and not flags.loads)
     source = None if forwarded else settings.source or served.model
