@@ -22,6 +22,7 @@ from jetfarm.cli.reloading import follow
 from jetfarm.config import Config
 from jetfarm.db.database import Database, DatabaseUnavailable
 from jetfarm.errors import JetfarmError
+from jetfarm.ingest.gateway import usage
 from jetfarm.ingest.gateway.app import create_app
 from jetfarm.ingest.gateway.chores import chores
 from jetfarm.ingest.gateway.door import KeyDoor
@@ -49,10 +50,10 @@ class _Gateway:
     def reconfigure(self, config: Config) -> None:
         self._services.config, self.config_error = config, ""
 
-    async def start(self, db: Database, *, migrate: bool) -> None:
+    async def start(self, db: Database) -> None:
         while True:
             try:
-                await asyncio.to_thread(db.migrate if migrate else db.check)
+                await asyncio.to_thread(db.migrate if db.is_sqlite else db.check)
                 break
             except DatabaseUnavailable as error:
                 if not self._trouble:
@@ -63,6 +64,10 @@ class _Gateway:
         async with Tasks() as tasks:
             reading = tasks.spawn(self._door.keep_reading())
             await self._door.started.wait()
+            if not self._door.needs_key:
+                log.info("No key has been created in %s, so none is asked for.", db)
+            elif not self._door.any_created:
+                log.warning("Off loopback every request needs a key, and there is none. Run `jetfarm keys create`.")
             await jetstream.stream_info(connection, connection.names.results_stream)  # waits until there is one
             self.started.set()
             await reading
@@ -84,7 +89,10 @@ async def serve_gateway(
 ) -> None:
     """With `whole_farm` it is part of `jetfarm up`, and reports that farm's health as well as its own."""
     ports.allow_many_connections()
-    with contextlib.closing(Database(place.db_url(), timeout_s=KEYS_TIMEOUT_S)) as db:
+    url = place.db_url()
+    if url == place.default_db_url:
+        place.make_home()
+    with contextlib.closing(Database(url, timeout_s=KEYS_TIMEOUT_S)) as db, contextlib.closing(Database(url)) as bills:
         async with roles.joined(place) as role, Tasks() as after_requests:
             if place.nats and not place.db:
                 log.warning("With no --db, this gateway reads its keys from %s.", db)
@@ -96,11 +104,11 @@ async def serve_gateway(
             gateway = _Gateway(services, door)
             await follow(config_path, role.config, gateway, "gateway", role.tasks)
             role.watch("gateway", gateway.started, gateway.health)
-            role.tasks.spawn(gateway.start(db, migrate=whole_farm or db.is_sqlite))
+            role.tasks.spawn(gateway.start(db))
             for chore in chores(services):
                 role.tasks.spawn(chore)
             probe = _of_farm(place, role.connection, role.probe) if whole_farm else role.probe
-            app = create_app(services, [_health_routes(probe, role.probe)])
+            app = create_app(services, [usage.router(bills), _health_routes(probe, role.probe)])
             app.add_middleware(gateway.traffic.counting)
             log.info("The API is at %s/v1. Health and metrics are at %s.", *[ports.url_of(listener)] * 2)
             await serve(app, listener, (stop := Stop()).asked, stop.at_once, role.config.gateway.drain_s)

@@ -94,12 +94,12 @@ class LocalFarm:
         path = self._place.config_path
         watch = [f"--watch={path}"] if path and path.is_file() else []
         self._services = [self._role("dispatcher", *watch, *["--fixed-fleet"] * private)]
+        await asyncio.to_thread(migrate, db_url)
+        self._services.append(self._role("ledger"))
         if front := self._front:
             fd, listed = front.listener.fileno(), [f"--expect={front.model}"] if front.model else []
             command = [*JETFARM, "gateway", f"--socket={fd}", *watch, *listed]
             self._gateway = [self._family.start("gateway", command, self._env, fds=[fd])]
-        await asyncio.to_thread(migrate, db_url)
-        self._services.append(self._role("ledger"))
         # A worker that fails at once tells the dispatcher why, so that must be listening first.
         await self._until(lambda: _dispatcher_listens(connection))
         for turn in sorted({launch.turn for launch in self._launches}):

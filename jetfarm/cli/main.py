@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from jetfarm.cli.commands import deployment, farm, files, jobs, runs
+from jetfarm.cli.commands import deployment, farm, files, jobs, keys, runs
 from jetfarm.cli.engine_flags import EngineFlags
 from jetfarm.cli.groups import with_groups
 from jetfarm.cli.place import Place
@@ -44,3 +44,8 @@ PANELS: dict[str, tuple[Callable[..., None], ...]] = {
 for panel, commands in PANELS.items():
     for command in commands:
         app.command(rich_help_panel=panel)(with_groups(command, Place, EngineFlags, RunFlags))
+
+keys_app = typer.Typer(help="Create, list and revoke the gateway's keys.", no_args_is_help=True)
+for name, command in {"create": keys.create, "list": keys.show, "revoke": keys.revoke}.items():
+    keys_app.command(name)(with_groups(command, Place))
+app.add_typer(keys_app, name="keys", rich_help_panel="Use a farm")

@@ -55,9 +55,7 @@ def _model(name: str | None) -> str | None:
 MODEL = Option("--model", callback=_model, help="A Hugging Face name, a folder, or a name in the config.")
 Host = Annotated[str, Option(help="The address that serves health and metrics.")]
 Port = Annotated[int, Option(min=0, max=65535, help="For health and metrics; 0 picks a free one.")]
-ApiHost = Annotated[
-    str, Option(help="For the API, health and metrics. Off loopback it needs keys.")
-]
+ApiHost = Annotated[str, Option(help="For the API, health and metrics. Off loopback it needs keys.")]
 ApiPort = Annotated[int, Option(min=0, max=65535, help="For the API, health and metrics; 0 picks a free one.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 System = Annotated[str | None, Option(metavar="TEXT", help="A system message.")]

@@ -97,6 +97,10 @@ class Place:
         running = None if self.db else self.running()
         return self.db or (running.db if running else self.default_db_url)
 
+    def has_db(self) -> bool:
+        """False while the home's own is meant, and nothing has created it."""
+        return self.db_url() != self.default_db_url or self.default_db.exists()
+
     @property
     def default_db(self) -> Path:
         return self.home / "bills.db"
@@ -105,17 +109,26 @@ class Place:
     def default_db_url(self) -> str:
         return f"sqlite:///{str(self.default_db).replace('%', '%25').replace('?', '%3F')}"
 
+    def make_home(self) -> None:
+        try:
+            self.home.mkdir(parents=True, exist_ok=True, mode=0o700)
+        except OSError as error:
+            raise self._unusable(error) from None
+
+    def _unusable(self, error: OSError) -> BadInput:
+        return BadInput(f"Cannot use {self.home} as the home: {error.strerror}.")
+
     @contextlib.contextmanager
     def locked(self, wait_s: float) -> Iterator[None]:
         """Raises HomeBusy. Whoever holds the lock knows that any farm's file in the home is stale."""
         lock = filelock.FileLock(self.home / "farm.lock", timeout=wait_s)
+        self.make_home()
         try:
-            self.home.mkdir(parents=True, exist_ok=True, mode=0o700)
             lock.acquire()
         except filelock.Timeout:
             raise HomeBusy(f"A farm is already running in {self.home}. Stop it, or pass another --home.") from None
         except OSError as error:
-            raise BadInput(f"Cannot use {self.home} as the home: {error.strerror}.") from None
+            raise self._unusable(error) from None
         try:
             self._state.unlink(missing_ok=True)
             yield

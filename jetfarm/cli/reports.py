@@ -1,10 +1,13 @@
 """What `status`, `usage` and `audit` print."""
 
 import contextlib
+import csv
+import io
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from datetime import date
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 from rich import box
@@ -16,6 +19,7 @@ from jetfarm.broker.connection import connected
 from jetfarm.cli.extras import require
 from jetfarm.cli.place import Place
 from jetfarm.errors import JetfarmError
+from jetfarm.ingest.tables.delimited_output import guarded
 from jetfarm.protocol.fleet import Lease
 from jetfarm.protocol.money import money_text
 
@@ -40,6 +44,17 @@ def _table(text: Sequence[str], numbers: Sequence[str], rows: Iterable[Sequence[
     for row in rows:
         table.add_row(*(f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row))
     return table
+
+
+def print_table(text: Sequence[str], numbers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    _console().print(_table(text, numbers, rows))
+
+
+def _print_csv(names: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """In UTF-8, whatever the terminal's encoding. Tenants choose their runs' names, so none may act as a formula."""
+    text = io.StringIO()
+    csv.writer(text).writerows([names, *([guarded(str(cell)) for cell in row] for row in rows)])
+    sys.stdout.buffer.write(text.getvalue().encode(errors="backslashreplace"))
 
 
 async def status(place: Place, *, as_json: bool) -> None:
@@ -85,17 +100,25 @@ def _named(lease: Lease) -> str:
     return f"The worker {lease.worker} on {lease.host}, for {lease.model}{through},"
 
 
-async def usage(place: Place, by: "Grouping", tenant: str | None, run: str | None, *, as_json: bool) -> None:
+async def usage(
+    place: Place,
+    by: "Grouping",
+    tenant: str | None,
+    run: str | None,
+    first: date | None,
+    last: date | None,
+    form: Literal["table", "json", "csv"],
+) -> None:
     require("server", "sqlalchemy")
     from jetfarm.db import bills
     from jetfarm.db.database import Database
 
     await _let_ledger_catch_up(place)
     url, found = place.db_url(), []
-    if url != place.default_db_url or place.default_db.exists():
+    if place.has_db():
         with contextlib.closing(Database(url)) as db:
             db.check()
-            found = bills.usage(db, by, tenant=tenant, run=run)
+            found = bills.usage(db, by, tenant=tenant, run=run, first=first, last=last)
     if place.nats and url == place.default_db_url:
         print(f"These are the bills in {place.default_db}. Pass --db for another farm's.", file=sys.stderr)
     names = ("jobs", "prompt_tokens", "cached_tokens", "completion_tokens", "worker_seconds", "cost")
@@ -111,13 +134,15 @@ async def usage(place: Place, by: "Grouping", tenant: str | None, run: str | Non
         )
         for row in found
     ]
-    if as_json:
+    if form == "csv":
+        _print_csv((by, *names), rows)
+    elif form == "json":
         print(json.dumps([dict(zip((by, *names), row, strict=True)) for row in rows], indent=2))
     elif rows:
         rows = [(row[0] or "-", *row[1:]) for row in rows]
-        _console().print(_table((by,), ("jobs", "prompt", "cached", "completion", "worker s", "cost"), rows))
+        print_table((by,), ("jobs", "prompt", "cached", "completion", "worker s", "cost"), rows)
     else:
-        print("Nothing has been billed.")
+        print("Nothing has been billed on those days." if first or last else "Nothing has been billed.")
 
 
 async def audit(place: Place, wait_s: float, *, as_json: bool) -> int:

@@ -18,8 +18,9 @@ from jetfarm.protocol.results import Result
 
 log = logging.getLogger(__name__)
 
-Grouping = Literal["tenant", "model", "served_model", "provider", "run", "day"]
+Grouping = Literal["tenant", "model", "served_model", "provider", "priority", "run", "day"]
 
+EPOCH = date(1970, 1, 1)
 DAY_NS = 86_400 * 10**9
 INT64_MAX = 2**63 - 1
 PAGE_ROWS = 5000
@@ -83,8 +84,20 @@ def record(db: Database, results: Sequence[tuple[str, Result]]) -> int:
         return _insert_sqlite(connection, rows) if db.is_sqlite else _insert_postgres(connection, rows)
 
 
-def usage(db: Database, by: Grouping | None, *, tenant: str | None = None, run: str | None = None) -> list[UsageRow]:
-    """Sums for each group, sorted by group; a day is YYYY-MM-DD in UTC. `by=None` gives one row, the total."""
+def usage(
+    db: Database,
+    by: Grouping | None,
+    *,
+    tenant: str | None = None,
+    run: str | None = None,
+    first: date | None = None,
+    last: date | None = None,
+    limit: int | None = None,
+) -> list[UsageRow]:
+    """Sums for each group, sorted by group; a day is YYYY-MM-DD in UTC. `by=None` gives one row, the total.
+
+    Jobs that finished on the days `first` and `last` count. With more than `limit` groups, any of them are left out.
+    """
     column = bills.c.finished_ns // DAY_NS if by == "day" else bills.c[by] if by else null()
     group = column.label("usage_group")
     # SQLite fails a sum that passes 64 bits, as nanos of a small currency unit can, so each goes in two halves.
@@ -97,16 +110,24 @@ def usage(db: Database, by: Grouping | None, *, tenant: str | None = None, run: 
         query = query.where(bills.c.tenant == _stored_name(tenant))
     if run is not None:
         query = query.where(bills.c.run == _stored_name(run))
+    if first is not None:
+        query = query.where(bills.c.finished_ns >= _start_ns((first - EPOCH).days))
+    if last is not None:
+        query = query.where(bills.c.finished_ns < _start_ns((last - EPOCH).days + 1))
     with db.transaction() as connection:
-        found: Sequence[Any] = connection.execute(query).all()
+        found: Sequence[Any] = connection.execute(query.limit(limit)).all()
 
     rows = []
     for value, jobs, *sums in found:
-        name = (date(1970, 1, 1) + timedelta(days=value)).isoformat() if by == "day" else _loaded(value)
+        name = (EPOCH + timedelta(days=value)).isoformat() if by == "day" else _loaded(value)
         totals = (int(high or 0) * 2**32 + int(low or 0) for high, low in zip(sums[::2], sums[1::2], strict=True))
         rows.append(UsageRow(name, jobs, *totals))
     # Sorted here, since the two databases collate differently.
     return sorted(rows, key=lambda row: row.group or "")
+
+
+def _start_ns(day: int) -> int:
+    return max(-INT64_MAX, min(day * DAY_NS, INT64_MAX))
 
 
 def bills_for(db: Database, keys: Iterable[str]) -> list[Bill]:

@@ -1,5 +1,6 @@
 """Commands that run a whole farm, or report on one."""
 
+from datetime import datetime
 from typing import Annotated, Literal
 
 import typer
@@ -9,6 +10,9 @@ from jetfarm.cli import loop
 from jetfarm.cli.engine_flags import EngineFlags
 from jetfarm.cli.options import LOOPBACK, MODEL, ApiHost, ApiPort, Json
 from jetfarm.cli.place import Place
+from jetfarm.errors import BadInput
+
+_DAY = ["%Y-%m-%d"]
 
 
 def up(
@@ -39,17 +43,26 @@ def status(*, as_json: Json = False, place: Place) -> None:
 def usage(
     *,
     by: Annotated[
-        Literal["tenant", "model", "served_model", "provider", "run", "day"], Option(help="Days are in UTC.")
+        Literal["tenant", "model", "served_model", "provider", "priority", "run", "day"],
+        Option(help="Days are in UTC."),
     ] = "tenant",
     tenant: Annotated[str | None, Option(help="Only this tenant's bills.")] = None,
     run: Annotated[str | None, Option(metavar="NAME", help="Only this run's bills.")] = None,
+    start: Annotated[datetime | None, Option("--from", formats=_DAY, metavar="DATE", help="The first day.")] = None,
+    end: Annotated[datetime | None, Option("--to", formats=_DAY, metavar="DATE", help="The last day.")] = None,
     as_json: Json = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
     place: Place,
 ) -> None:
-    """Add up the bills."""
+    """Add up the bills. A date is written as 2031-01-31."""
+    first, last = (moment.date() if moment else None for moment in (start, end))
+    if first and last and first > last:
+        raise BadInput(f"--from {first} is after --to {last}.")
+    if as_json and as_csv:
+        raise BadInput("Pass --json or --csv, not both.")
     from jetfarm.cli import reports
 
-    loop.run(reports.usage(place, by, tenant, run, as_json=as_json))
+    loop.run(reports.usage(place, by, tenant, run, first, last, "json" if as_json else "csv" if as_csv else "table"))
 
 
 def audit(

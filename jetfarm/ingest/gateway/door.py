@@ -36,17 +36,18 @@ class KeyDoor:
     def __init__(self, db: Database, *, loopback: bool) -> None:
         self.started = asyncio.Event()  # the keys have been read once
         self.trouble = ""  # why they cannot be read, while they cannot
+        self.any_created = False  # and never again, whatever becomes of the database
         self._db = db
         self._loopback = loopback
         self._known: dict[str, _Known] = {}  # by digest
         self._tally: keys.Tally | None = None
-        self._any_created = False
+        self._read_s = 0.0
         self._wanted = asyncio.Event()
         self._next_reading = asyncio.Event()  # set when a reading that has not yet begun is over
 
     @property
     def needs_key(self) -> bool:
-        return self._any_created or not self._loopback
+        return self.any_created or not self._loopback
 
     async def keep_reading(self) -> NoReturn:
         while True:
@@ -71,8 +72,8 @@ class KeyDoor:
             return
         if self.trouble:
             log.warning("The gateway can read its keys again.")
-        self.trouble = ""
-        self._any_created |= bool(self._known)
+        self.trouble, self._read_s = "", time.monotonic()
+        self.any_created |= bool(self._known)
         self.started.set()
 
     def _load(self) -> dict[str, _Known]:
@@ -92,6 +93,8 @@ class KeyDoor:
         if keys.is_well_formed(secret) and not (known := self._known.get(digest := keys.digest_of(secret))):
             sure = await self._read_again()  # it may be a moment old, and the first of all
             known = self._known.get(digest)
+        elif not (self.needs_key or self.trouble) and time.monotonic() - self._read_s > READ_GAP_S:
+            await self._read_again()  # whoever has just created the first key counts on the door being shut
         if known:
             if (state := known.key.state(time.time())) != "active":
                 raise _unauthorised("invalid_api_key", f"The key {known.key.id} is {state}. Ask for a new one.")

@@ -59,7 +59,7 @@ class DelimitedOutput:
     def _spelling(self, column: NewColumn) -> Callable[[object], str]:
         if column.kind == "integer":
             return str
-        return _guarded if self._guard and column.kind in ("text", "json") else _text
+        return guarded if self._guard and column.kind in ("text", "json") else _text
 
 
 def _text(cell: object) -> str:
@@ -69,11 +69,11 @@ def _text(cell: object) -> str:
         return bytes(cell).decode() if isinstance(cell, msgspec.Raw) else str(cell)
 
 
-def _guarded(new: object) -> str:
+def guarded(new: object) -> str:
     text = new if type(new) is str else _text(new)
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
 def unguarded(text: str) -> str:
     """What the model wrote, unless it wrote such an apostrophe itself."""
-    return text[1:] if text.startswith("'") and _guarded(text[1:]) == text else text
+    return text[1:] if text.startswith("'") and guarded(text[1:]) == text else text

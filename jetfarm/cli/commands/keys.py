@@ -1,0 +1,52 @@
+"""`jetfarm keys`: the commands for the gateway's keys."""
+
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from jetfarm.cli.extras import require
+from jetfarm.cli.options import Json
+from jetfarm.cli.place import Place
+
+
+def create(
+    *,
+    tenant: Annotated[str, Option(help="Whose jobs, bills and limits its requests are.")],
+    models: Annotated[
+        list[str] | None, Option("--model", help="A model or alias that it may use; repeatable.", show_default="all")
+    ] = None,
+    priority: Annotated[
+        Literal["interactive", "standard", "bulk"], Option(help="The highest that it may use.")
+    ] = "interactive",
+    expires: Annotated[
+        str | None, Option(metavar="WHEN", help="Such as 12h, 90d or 2031-01-31, in UTC.", show_default="never")
+    ] = None,
+    name: Annotated[str, Option(help="What it is for, to tell it from others.")] = "",
+    place: Place,
+) -> None:
+    """Make a key and print it, this once. From the first key on, every gateway asks for one."""
+    require("server", "sqlalchemy")
+    from jetfarm.cli import keys
+
+    keys.create(place, tenant, name, models, priority, expires)
+
+
+def show(
+    *,
+    tenant: Annotated[str | None, Option(help="Only this tenant's keys.")] = None,
+    as_json: Json = False,
+    place: Place,
+) -> None:
+    """Show each key's id, what it allows, and whether it is active."""
+    require("server", "sqlalchemy")
+    from jetfarm.cli import keys
+
+    keys.show(place, tenant, as_json=as_json)
+
+
+def revoke(key: Annotated[str, Argument(metavar="ID", help="A key's id, or the key itself.")], *, place: Place) -> None:
+    """End a key for good. Gateways refuse it within about a second."""
+    require("server", "sqlalchemy")
+    from jetfarm.cli import keys
+
+    keys.revoke(place, key)
