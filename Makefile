@@ -6,7 +6,7 @@ TRITON := .venv/triton/.installed
 SENTENCE_TRANSFORMERS := .venv/sentence-transformers/.installed
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py) $(shell find jetfarm -name '*.[ch]')
 
-.PHONY: help demo test test-vllm lint bench bench-vllm bench-gpu bench-embed bench-latency bench-load bench-bulk bench-fleet chaos setup
+.PHONY: help demo test test-vllm lint bench bench-vllm bench-gpu bench-embed bench-latency bench-load bench-gateway bench-bulk bench-fleet chaos setup
 
 help:
 	@echo 'make demo           run a real model through a whole farm, and show the bill'
@@ -19,6 +19,7 @@ help:
 	@echo 'make bench-embed    time `jetfarm embed` against sentence-transformers'
 	@echo 'make bench-latency  time interactive jobs behind a bulk backlog'
 	@echo 'make bench-load     measure the overhead, memory and fairness of the farm itself'
+	@echo 'make bench-gateway  time the gateway against the LiteLLM proxy, and hold 2,000 streams open'
 	@echo 'make bench-bulk     time jetfarm run on a million rows against the farm itself'
 	@echo 'make bench-fleet    simulate the dispatcher on up to 1,000 workers'
 	@echo 'make chaos          kill and freeze every part of a cluster under load, and check the promises'
@@ -63,6 +64,9 @@ bench-latency: setup
 
 bench-load: setup
 	$(BIN)/python -m benchmarks.load $(ARGS)
+
+bench-gateway: setup
+	$(BIN)/python -m benchmarks.gateway $(ARGS)
 
 bench-bulk: setup
 	$(BIN)/python -m benchmarks.bulk $(ARGS)

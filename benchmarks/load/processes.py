@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Coroutine, Mapping
+from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -36,12 +36,12 @@ class Failed(Exception):
 class Processes:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.url = f"nats://127.0.0.1:{_free_port()}"
+        self.url = f"nats://127.0.0.1:{free_port()}"
         self.running: dict[str, psutil.Popen] = {}
 
-    def start(self, name: str, *command: str | Path) -> None:
+    def start(self, name: str, *command: str | Path, env: Mapping[str, str] | None = None) -> None:
         # A developer's own settings must not send these jobs or bills to a real farm.
-        env = {key: value for key, value in os.environ.items() if not key.startswith("JETFARM_")}
+        env = env or {key: value for key, value in os.environ.items() if not key.startswith("JETFARM_")}
         with (self.folder / f"{name}.log").open("wb") as log:
             self.running[name] = psutil.Popen(command, cwd=ROOT, env=env, stdout=log, stderr=subprocess.STDOUT)
 
@@ -75,7 +75,7 @@ class Processes:
         await self.watching(logged(), f"the start of the {name}", START_S)
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
 
@@ -94,35 +94,42 @@ async def server() -> AsyncIterator[Processes]:
         finally:
             for process in processes.running.values():
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
+                    family = process.children(recursive=True)
+                    for each in (process, *family):
+                        with contextlib.suppress(psutil.NoSuchProcess):
+                            each.kill()
                 process.wait()
 
 
 class Deployment:
-    def __init__(self, processes: Processes, operator: Connection, db: Database) -> None:
+    def __init__(self, processes: Processes, operator: Connection, db: Database, place: Sequence[str]) -> None:
         self.processes = processes
         self.operator = operator
         self.db = db
+        self.place = place  # the flags that put a role in this farm
 
     async def add_worker(self, tokens_per_s: float = math.inf) -> None:
+        await self.add_engine("benchmarks.load.engine", tokens_per_s)
+
+    async def add_engine(self, module: str, *arguments: object) -> None:
         """Returns once the dispatcher has its lease."""
 
         async def leased() -> None:
             while not (await overview.fleet(self.operator)).workers:
                 await asyncio.sleep(POLL_S)
 
-        command = ("-m", "benchmarks.load.engine", self.processes.url, str(tokens_per_s))
+        command = ("-m", module, self.processes.url, *map(str, arguments))
         self.processes.start("worker", sys.executable, *command)
         await self.processes.watching(leased(), "the start of the worker", START_S)
 
 
 @contextlib.asynccontextmanager
-async def deployment(weights: Mapping[str, float] | None = None) -> AsyncIterator[Deployment]:
-    """With no worker yet."""
+async def deployment(weights: Mapping[str, float] | None = None, settings: str = "") -> AsyncIterator[Deployment]:
+    """With no worker yet. `settings` are more tables for its config."""
     async with server() as processes:
         config, db_url = processes.folder / "farm.toml", f"sqlite:///{processes.folder / 'bills.db'}"
         tenants = "".join(f"[tenants.{tenant}]\nweight = {weight}\n" for tenant, weight in (weights or {}).items())
-        config.write_text(f'[models.{MODEL}]\ninput_price = "2"\noutput_price = "6"\n{tenants}')
+        config.write_text(f'[models.{MODEL}]\ninput_price = "2"\noutput_price = "6"\n{tenants}{settings}')
         place = (f"--home={processes.folder}", f"--nats={processes.url}", f"--db={db_url}", f"--config={config}")
         for role in ("dispatcher", "ledger"):
             processes.start(role, sys.executable, "-m", "jetfarm", role, *place)
@@ -130,4 +137,4 @@ async def deployment(weights: Mapping[str, float] | None = None) -> AsyncIterato
             await processes.until_logged(role, "ready\n")
         with contextlib.closing(Database(db_url)) as db:
             async with connected(processes.url, Config(), START_S) as operator:
-                yield Deployment(processes, operator, db)
+                yield Deployment(processes, operator, db, place)
