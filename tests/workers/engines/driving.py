@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from jetfarm.protocol.bodies import parse_body
-from jetfarm.protocol.results import Choice, Chunk
+from jetfarm.protocol.results import Choice, Chunk, Echo
 from jetfarm.workers.engines.interface import Engine, Output, Request
 
 _ids = itertools.count()
@@ -34,6 +34,9 @@ def join(chunks: Sequence[Chunk], index: int = 0) -> Choice:
         choice.text += chunk.text
         choice.token_ids += chunk.token_ids
         choice.finish_reason = chunk.finish_reason
+        if chunk.echo:
+            assert (index, chunk.offset, choice.echo) == (0, 0, None)
+            choice.echo = chunk.echo
         if chunk.logprobs is not None:
             choice.logprobs = (choice.logprobs or []) + chunk.logprobs
     return choice
@@ -102,3 +105,16 @@ class Reference:
         chosen = logprobs[range(len(logprobs)), choice.token_ids]
         assert (logprobs.max(-1).values - chosen).max() < 1e-4  # near-ties aside
         assert [entry.logprob for entry in choice.logprobs] == pytest.approx(chosen.tolist(), abs=1e-3)
+
+    def check_echo(self, prompt: list[int], echo: Echo, alternatives: int) -> None:
+        """An entry for each token. All but the first have transformers' logprob, and its likeliest tokens."""
+        first, *rest = echo.logprobs
+        assert [entry.token_id for entry in echo.logprobs] == prompt
+        assert (first.logprob, first.top) == (0, [])
+        if rest:
+            logprobs = self.logits(prompt[:1], prompt[1:]).log_softmax(-1)
+            listed = [[entry, *entry.top] for entry in rest]
+            theirs = logprobs.gather(1, torch.tensor([[each.token_id for each in row] for row in listed]))
+            ours = torch.tensor([[each.logprob for each in row] for row in listed])
+            torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
+            torch.testing.assert_close(ours[:, 1:], logprobs.topk(alternatives).values, atol=1e-3, rtol=0)

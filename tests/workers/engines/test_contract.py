@@ -11,7 +11,7 @@ import transformers
 
 from jetfarm.config import ProviderSettings
 from jetfarm.protocol.features import FEATURES
-from jetfarm.protocol.results import Choice
+from jetfarm.protocol.results import Choice, Echo
 from jetfarm.workers.engines.interface import EngineOptions
 from jetfarm.workers.engines.torch.engine import TorchEngine, start_engine
 from jetfarm.workers.engines.upstream.engine import UpstreamEngine
@@ -220,6 +220,54 @@ async def test_trailing_space_and_merges_are_split_as_on_every_engine(engine, re
     assert spaced.last.scores == scores(reference, "The quick", [" brown fox"])
     foot, ball = (reference.tokenizer.encode(text) for text in ("foot", "ball"))
     assert merged.last.scores == [pytest.approx(sum(reference.logprobs(foot, ball)), abs=1e-3)]
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1, 5])
+async def test_echo_has_transformers_scores_whatever_the_sampling_and_the_cache(max_tokens, engine, reference):
+    need(engine, "echo")
+    text, tenant = FOX * 2, secrets.token_hex(4)
+    prompt, asked = reference.tokenizer.encode(text), {"echo": True, "logprobs": 2, "max_tokens": max_tokens}
+    await ask(engine, prompt=text, tenant=tenant, max_tokens=1)  # which caches the prompt, but not its scores
+    sampled = {"temperature": 0.5, "top_k": 1, "repetition_penalty": 2, "logit_bias": {str(prompt[3]): 50}, "n": 2}
+    for sampling in ({}, sampled, {"stream": True}):
+        reply = await ask(engine, prompt=text, tenant=tenant, min_tokens=max_tokens, **asked, **sampling)
+        choices = [join(reply.chunks, index) for index in range(sampling.get("n", 1))]
+        echo = reply.choice.echo
+        assert echo.text == "".join(entry.token for entry in echo.logprobs) == text
+        scores = [entry.logprob for entry in echo.logprobs[1:]]
+        assert scores == pytest.approx(reference.logprobs(prompt[:1], prompt[1:]), abs=1e-3)
+        if tells_tokens(engine):
+            reference.check_echo(prompt, echo, 2)
+        assert {(choice.finish_reason, len(choice.logprobs or ())) for choice in choices} == {("length", max_tokens)}
+        assert (reply.last.prompt_tokens, generated(reply)) == (len(prompt), max_tokens * len(choices))
+
+
+async def test_echo_spells_token_ids_and_leaves_the_answer_alone(engine, reference, words):
+    need(engine, "echo")
+    asked = {"prompt": reference.tokenizer.encode(FOX), "logit_bias": words}
+    plain, echoed, silent = await run(
+        engine,
+        request(max_tokens=4, **asked),
+        request(max_tokens=4, echo=True, **asked),
+        request(max_tokens=0, echo=True, **asked),
+    )
+    assert (plain.choice.echo, echoed.choice.echo, silent.choice.echo) == (None, Echo(FOX), Echo(FOX))
+    assert (echoed.choice.text, silent.choice.text) == (plain.choice.text, "")
+    assert silent.last.prompt_tokens == plain.last.prompt_tokens
+
+
+async def test_a_resumed_job_echoes_its_prompt_only_if_the_log_lacks_it(engine, reference):
+    need(engine, "echo")
+    if not tells_tokens(engine):
+        pytest.skip("it resumes nothing")
+    prompt = reference.tokenizer.encode(FOX)
+    asked = {"prompt": prompt, "echo": True, "logprobs": 1, "max_tokens": 4, "min_tokens": 4, "n": 2, "stream": True}
+    whole = (await ask(engine, **asked)).choice
+    begun = whole.token_ids[:1]
+    logged = await ask(engine, resume=[Choice(0, "", begun, echo=whole.echo)], **asked)
+    assert not any(chunk.echo for chunk in logged.chunks)
+    assert [token for chunk in logged.chunks if not chunk.index for token in chunk.token_ids] == whole.token_ids[1:]
+    reference.check_echo(prompt, (await ask(engine, resume=[Choice(1, "", begun)], **asked)).choice.echo, 1)
 
 
 async def test_a_tenant_hits_its_own_cache_and_nobody_elses(engine):

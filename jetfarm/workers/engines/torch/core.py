@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from jetfarm.workers.engines.choices import BROKEN_LOGITS, Logprobs
+from jetfarm.workers.engines.torch.echo import Reading
 from jetfarm.workers.engines.torch.generation import Answer
 from jetfarm.workers.engines.torch.job import Job, Report
 from jetfarm.workers.engines.torch.lineup import Lineup, Member
+from jetfarm.workers.engines.torch.recitals import Recital, Recitals
 from jetfarm.workers.engines.torch.runner import Runner
 from jetfarm.workers.engines.torch.sampling import Draws, Sampler
 from jetfarm.workers.engines.torch.scheduler import Plan, Scheduler, Sequence, Span
@@ -47,6 +49,7 @@ class Core:
         self._speculator = speculator
         self._turn_s = turn_s
         self._lineup = Lineup()
+        self._recitals = Recitals(scheduler)
         self._jobs: dict[int, Job] = {}
         self._ending: dict[int, bool] = {}  # jobs that end with the suspended step, and whether each was aborted
 
@@ -56,6 +59,7 @@ class Core:
         self._jobs[job.id] = job
         for sequence in job.sequences:
             self.scheduler.add(sequence)
+        self._recitals.add(job)
         return []
 
     def abort(self, request_id: int) -> list[Report]:
@@ -95,12 +99,18 @@ class Core:
             (member.span, member.sequence) for member in lineup.newcomers if isinstance(member.sequence, Branch)
         ]
         readers = [(span, branch.job, *reader) for span, branch in branches for reader in branch.readers(span.stop)]
+        recitals = [
+            (member.span, member.sequence) for member in lineup.newcomers if isinstance(member.sequence, Recital)
+        ]
+        reading = Reading(recitals) if recitals else None
 
         # No job is changed in here, since any span may turn out void.
         with self._alarm.arming(plan.interruptible):
             hidden = self.runner.forward(batch)
-            tokens, logprobs = self._sample(draws, hidden[: len(draws)] if readers else hidden)
-            read = self._read(readers, hidden[len(draws) :]) if readers else []
+            tokens, logprobs = self._sample(draws, hidden[: len(draws)] if readers or reading else hidden)
+            read = self._read(readers, hidden[len(draws) : len(draws) + len(readers)]) if readers else []
+            if reading:
+                reading.take(hidden[len(draws) + len(readers) :], self.runner, self._sampler)
 
         self.scheduler.commit(plan)
         events = lineup.take(tokens, voided=bool(plan.orphans))
@@ -110,6 +120,8 @@ class Core:
                 rows = slice(row, row + member.samples)
                 self._accept(member.sequence, member.span.draft, tokens[rows], logprobs[rows])
         self._score(branches, readers, read)
+        if reading:
+            reading.hand_to(self._recitals)
         self.counters.prefill_tokens += sum(map(_prefilled, lineup.newcomers))
 
         seconds = self._alarm.own_time_s() - started_s
@@ -192,6 +204,7 @@ class Core:
             self._lineup = Lineup()  # some may be among its members
             for sequence in job.sequences:
                 self.scheduler.remove(sequence)
+            self._recitals.retire(job)
         for sequence in job.sequences:
             if self._speculator and isinstance(sequence, Answer):
                 self._speculator.retire(sequence)

@@ -4,11 +4,12 @@ import secrets
 from collections import deque
 from collections.abc import Collection
 
-from jetfarm.protocol.bodies import ChatBody, Generation
+from jetfarm.protocol.bodies import ChatBody, CompletionBody, Generation
 from jetfarm.workers.engines.choices import MISMATCHED_LOG, ChoiceWriter, Logprobs
 from jetfarm.workers.engines.detokenizer import Detokenizer, Vocabulary
 from jetfarm.workers.engines.interface import Output, Request
 from jetfarm.workers.engines.prompts import Prompt
+from jetfarm.workers.engines.torch.echo import OwedEcho
 from jetfarm.workers.engines.torch.job import Job
 from jetfarm.workers.engines.torch.sampling import Settings, mix
 from jetfarm.workers.engines.torch.scheduler import Sequence
@@ -24,6 +25,10 @@ class GenerationJob(Job):
         self.noise_key = mix(0, secrets.randbits(64) if body.seed is None else body.seed)
         self._writers: list[ChoiceWriter] = []  # also of choices that need no more tokens, but owe some text
         logged = {choice.index: choice for choice in request.resume}
+        self._echo = None
+        if isinstance(body, CompletionBody) and body.echo and not (0 in logged and logged[0].echo):
+            self._echo = OwedEcho(self, request, body, prompt.tokens, vocabulary)
+            self.sequences += filter(None, [self._echo.recital])
         for index in range(body.n):
             earlier = logged.get(index)
             if earlier is None or earlier.finish_reason is None:
@@ -31,19 +36,21 @@ class GenerationJob(Job):
                 self._writers.append(writer)
                 if earlier is not None and not writer.replay(earlier):
                     self.error = MISMATCHED_LOG
-                if not writer.finish_reason:
+                if not writer.finish_reason and self.max_tokens:
                     tokens = prompt.tokens + earlier.token_ids if earlier else prompt.tokens
                     self.sequences.append(Answer(self, request, index, tokens, writer, vocabulary))
         self.unfinished = len(self.sequences)
 
     def _add_answer(self, output: Output, lengths: list[int]) -> None:
         for answer, length in zip(self.sequences, lengths, strict=True):
-            assert isinstance(answer, Answer)
-            answer.write(length)
+            if isinstance(answer, Answer):
+                answer.write(length)
         for writer in self._writers:
-            if output.aborted and not writer.finish_reason:
-                writer.finish("cancelled")
+            if output.done and not writer.finish_reason:  # unless it was aborted, its `max_tokens` is 0
+                writer.finish("cancelled" if output.aborted else "length")
             if chunk := writer.take_chunk():
+                if self._echo and not chunk.index:
+                    chunk, self._echo = self._echo.added_to(chunk), None
                 output.chunks.append(chunk)
 
 

@@ -18,6 +18,7 @@ import numpy as np
 from jetfarm.workers.engines.torch.batch import Batch
 from jetfarm.workers.engines.torch.generation import Answer
 from jetfarm.workers.engines.torch.pages import PAGE_TOKENS, Tokens, pages_for
+from jetfarm.workers.engines.torch.recitals import Recital
 from jetfarm.workers.engines.torch.sampling import Draw, Draws
 from jetfarm.workers.engines.torch.scheduler import Plan, Sequence, Span, Steady
 from jetfarm.workers.engines.torch.scoring import Branch
@@ -25,13 +26,14 @@ from jetfarm.workers.engines.torch.scoring import Branch
 # Of a span: its start less the lineup's step, which stays the same as both grow; its rows, those that need logits, and
 # those that sample; the start from which its steps are events; and whether its job streams.
 _SHAPE = struct.Struct("=6i")
+_KINDS: dict[type[Sequence], int] = {Answer: 0, Branch: 1, Recital: 2}
 
 
 class Member:
     __slots__ = ("knobs", "pair", "samples", "sequence", "shape", "span", "table", "tokens")
 
     def __init__(self, span: Span[Sequence]) -> None:
-        assert isinstance(span.sequence, Answer | Branch)
+        assert isinstance(span.sequence, Answer | Branch | Recital)
         self.span, self.sequence, self.tokens = span, span.sequence, span.sequence.tokens
         self.pair = span, span.sequence
 
@@ -55,9 +57,9 @@ class Member:
         return len(self.tokens) == span.stop + 1 == span.start + 2
 
 
-def _order(span: Span[Sequence]) -> tuple[bool, list[int]]:
-    """Answers first, since they sample. Then by pages, which makes neighbours of those with a common prefix."""
-    return isinstance(span.sequence, Branch), span.sequence.table.pages
+def _order(span: Span[Sequence]) -> tuple[int, list[int]]:
+    """By kind, since each reads its logits in its own way. Then by pages, so that common prefixes are neighbours."""
+    return _KINDS[type(span.sequence)], span.sequence.table.pages
 
 
 _pair, _tokens, _shape = attrgetter("pair"), attrgetter("tokens"), attrgetter("shape")
@@ -91,7 +93,7 @@ class Lineup:
             at = bisect_left(self._spans, _order(member.span), at, key=_order)
             self._spans.insert(at, member.span)
             self._members.insert(at, member)
-            if isinstance(member.sequence, Branch) or not member.span.logit_rows:
+            if not isinstance(member.sequence, Answer) or not member.span.logit_rows:
                 silent.append(at)
             at += 1
         plan.spans = self._spans.copy()

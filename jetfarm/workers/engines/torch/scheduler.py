@@ -117,6 +117,10 @@ class Scheduler(Generic[S]):
         sequence.patience = self._slots if sequence.rank[0] == BULK else 0
         insort(self.waiting, sequence, key=_rank)
 
+    def put_back(self, sequence: S) -> None:
+        """Queue a removed sequence again, in its old place."""
+        insort(self.waiting, sequence, key=_rank)
+
     def remove(self, sequence: S) -> None:
         """Forget a sequence that no step is computing. Its tokens stay cached."""
         for queue in (self.running, self.waiting):
