@@ -1,5 +1,8 @@
 # Each target does its own set-up. PYTHON=... picks the interpreter for .venv; ARGS=... goes to pytest or the benchmark.
 
+# Tests and benchmarks start hundreds of processes, each of which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 TRITON := .venv/triton/.installed
@@ -32,10 +35,10 @@ demo: setup
 test: setup $(TRITON) $(SENTENCE_TRANSFORMERS)
 	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
 
-# In one process, so that the tests share their engines. Each takes long to start, and longer with no bytecode.
+# In one process, so that the tests share their engines. Each takes long to start.
 test-vllm: setup
 	python=$$($(BIN)/python scripts/install_vllm.py) && \
-		PYTHONDONTWRITEBYTECODE= "$$python" -m pytest -m vllm $(or $(ARGS),tests/workers/engines)
+		"$$python" -m pytest -m vllm $(or $(ARGS),tests/workers/engines)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
