@@ -50,14 +50,14 @@ async def gateways(rig):
     """Call it for each gateway, once the rig has started."""
     async with contextlib.AsyncExitStack() as stack:
 
-        async def start(door=None):
+        async def start(door=None, more=()):
             tasks = await stack.enter_async_context(Tasks())
             services = Services(await rig.connection(), rig.config, tasks, door or ByName())
             tasks.spawn(services.lookout.keep_looking())
             listener = socket.create_server(("127.0.0.1", 0))
             gateway = Gateway(f"http://127.0.0.1:{listener.getsockname()[1]}", services, stack)
             gateway.serving = asyncio.create_task(
-                serve(create_app(services), listener, gateway.stop, gateway.at_once, 60)
+                serve(create_app(services, more), listener, gateway.stop, gateway.at_once, 60)
             )
             stack.push_async_callback(gateway.kill)
             return gateway
