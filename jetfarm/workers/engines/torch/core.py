@@ -7,7 +7,7 @@ from torch import Tensor
 
 from jetfarm.workers.engines.choices import BROKEN_LOGITS, Logprobs
 from jetfarm.workers.engines.torch.echo import Reading
-from jetfarm.workers.engines.torch.generation import Answer
+from jetfarm.workers.engines.torch.generation import Answer, GenerationJob
 from jetfarm.workers.engines.torch.job import Job, Report
 from jetfarm.workers.engines.torch.lineup import Lineup, Member
 from jetfarm.workers.engines.torch.recitals import Recital, Recitals
@@ -51,12 +51,15 @@ class Core:
         self._lineup = Lineup()
         self._recitals = Recitals(scheduler)
         self._jobs: dict[int, Job] = {}
+        self._guided: set[int] = set()  # of those, the ones with a grammar
         self._ending: dict[int, bool] = {}  # jobs that end with the suspended step, and whether each was aborted
 
     def add(self, job: Job) -> list[Report]:
         if job.done:  # another worker had all but finished it
             return [job.report()]
         self._jobs[job.id] = job
+        if isinstance(job, GenerationJob) and job.grammar:
+            self._guided.add(job.id)
         for sequence in job.sequences:
             self.scheduler.add(sequence)
         self._recitals.add(job)
@@ -90,9 +93,12 @@ class Core:
 
     def _run(self, plan: Plan[Sequence], lineup: Lineup, started_s: float) -> list[Report]:
         ready = lineup.join(plan)
+        if self._guided:
+            ready = [(span, answer) for span, answer in ready if not self._draft_forced(plan, span, answer)]
         if self._speculator:
+            forced = len(plan.drafted)
             self._speculator.draft(plan, ready)
-            self.counters.drafted_tokens += sum(len(span.draft) for span in plan.drafted)
+            self.counters.drafted_tokens += sum(len(span.draft) for span in plan.drafted[forced:])
         drafted_s = self._alarm.own_time_s()
         batch, draws = lineup.lay_out(plan)
         branches = [
@@ -134,6 +140,14 @@ class Core:
         lineup.advance(seconds / len(batch.tokens))
         return self._report(news)
 
+    def _draft_forced(self, plan: Plan[Sequence], span: Span[Sequence], answer: Answer) -> bool:
+        """Whether its next token is forced, so that there is nothing to guess."""
+        if not (answer.guide and answer.guide.forced):
+            return False
+        if draft := answer.forced_draft(plan.budget):
+            self.scheduler.extend(plan, span, draft)
+        return True
+
     def _sample(self, draws: Draws, hidden: Tensor) -> tuple[list[int], list[Logprobs | None]]:
         tokens: list[int] = []
         logprobs: list[Logprobs | None] = []
@@ -147,19 +161,21 @@ class Core:
         self, answer: Answer, draft: tuple[int, ...], tokens: list[int], logprobs: list[Logprobs | None]
     ) -> None:
         """Keep the samples for as long as each was drawn behind the right tokens."""
+        guessed = not (answer.guide and answer.guide.forced)
         for at, token in enumerate(tokens):
             if token < 0:
                 answer.job.error = BROKEN_LOGITS
                 break
             answer.append(token, logprobs[at])
             self.counters.decode_tokens += 1
-            if answer.finished:
-                self._finish(answer, answer.job)
-                break
-            if at == len(draft) or token != draft[at]:
+            if answer.finished or at == len(draft) or token != draft[at]:
                 break
             answer.computed += 1
-            self.counters.accepted_tokens += 1
+            self.counters.accepted_tokens += guessed
+        if answer.guide:
+            self.counters.decode_tokens += answer.skip_ahead()
+        if answer.finished:
+            self._finish(answer, answer.job)
 
     def _read(self, readers: list[Reader], hidden: Tensor) -> list[float]:
         """The logprob of each reader's choices, joined."""
@@ -200,6 +216,7 @@ class Core:
             self._ending[job.id] = aborted
             return []
         del self._jobs[job.id]
+        self._guided.discard(job.id)
         if job.unfinished:
             self._lineup = Lineup()  # some may be among its members
             for sequence in job.sequences:

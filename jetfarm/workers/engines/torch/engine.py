@@ -2,6 +2,7 @@
 
 submit ──▶ Intake ──▶ inbox ──▶ Core.step ──▶ Reporter ──▶ outbox ──▶ outputs
 
+A job whose grammar is new goes to the inbox by way of the GrammarCache.
 An interactive job also rings the alarm, so that the step in progress looks at the inbox.
 """
 
@@ -19,6 +20,7 @@ from typing import TYPE_CHECKING
 
 from jetfarm.errors import InvalidJob
 from jetfarm.protocol.bodies import EmbedBody, ScoreBody
+from jetfarm.protocol.results import Error
 from jetfarm.workers.engines.detokenizer import Vocabulary
 from jetfarm.workers.engines.intake import Arrivals, Intake
 from jetfarm.workers.engines.interface import (
@@ -32,6 +34,7 @@ from jetfarm.workers.engines.interface import (
 )
 from jetfarm.workers.engines.outbox import Outbox
 from jetfarm.workers.engines.prompts import PromptBuilder
+from jetfarm.workers.engines.torch.grammar_cache import GrammarCache, NewGuide, lacking_features
 from jetfarm.workers.engines.torch.job import Job, Report
 from jetfarm.workers.engines.torch.pages import PAGE_TOKENS
 from jetfarm.workers.engines.torch.reporter import Reporter
@@ -53,7 +56,9 @@ class TorchEngine:
         self._core = self._parts.core
         self._alarm = self._core.runner.alarm
         self._alarm.handler = self._interrupt
-        self._capacity = self._parts.capacity
+        offered = self._parts.capacity
+        self._capacity = dataclasses.replace(offered, features=offered.features - lacking_features())
+        self._grammars = GrammarCache(self._parts.tokenizer, self._parts.bounds.vocabulary_size, self._parts.end_tokens)
         self._warm_up_s = self._parts.kernel_seconds()
         self._vocabulary = Vocabulary(self._parts.tokenizer.backend_tokenizer)
         self._outbox = Outbox()
@@ -64,7 +69,7 @@ class TorchEngine:
         self._intake: Intake[Job] = Intake(
             lambda: PromptBuilder(self._parts.tokenizer, self._parts.bounds),
             self._prepare,
-            self._post,
+            self._arrive,
             whole_batches=False,
         )
         self._threads = [threading.Thread(target=self._run, name="jetfarm-engine", daemon=True), self._reporter.thread]
@@ -93,8 +98,27 @@ class TorchEngine:
         self._reporter.stop(failure)
         self._inbox.put(None)
         self._intake.close()
+        self._grammars.close()
         for thread in self._threads:
             thread.join(timeout=5)  # a hung step must not keep the process from ending
+
+    def _arrive(self, message: Arrivals[Job] | int) -> None:
+        """Jobs arrive one by one, and one that waits for its grammar holds up no other."""
+        from jetfarm.workers.engines.torch.generation import GenerationJob
+
+        job = None if isinstance(message, int) else next(iter(message.jobs.values()), None)
+        if isinstance(message, int) or not (isinstance(job, GenerationJob) and job.grammar):
+            self._post(message)
+            return
+
+        def receive(compiled: NewGuide | Error) -> None:
+            if isinstance(compiled, Error):
+                job.error = compiled
+            else:
+                job.follow(compiled)
+            self._post(message)
+
+        self._grammars.fetch(job.tenant, job.grammar, message.urgent, receive)
 
     def _post(self, message: Arrivals[Job] | int) -> None:
         self._inbox.put(message)

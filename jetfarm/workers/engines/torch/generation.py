@@ -2,7 +2,8 @@
 
 import secrets
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from itertools import takewhile
 
 from jetfarm.protocol.bodies import ChatBody, CompletionBody, Generation
 from jetfarm.workers.engines.choices import MISMATCHED_LOG, ChoiceWriter, Logprobs
@@ -10,6 +11,7 @@ from jetfarm.workers.engines.detokenizer import Detokenizer, Vocabulary
 from jetfarm.workers.engines.interface import Output, Request
 from jetfarm.workers.engines.prompts import Prompt
 from jetfarm.workers.engines.torch.echo import OwedEcho
+from jetfarm.workers.engines.torch.guide import Guide
 from jetfarm.workers.engines.torch.job import Job
 from jetfarm.workers.engines.torch.sampling import Settings, mix
 from jetfarm.workers.engines.torch.scheduler import Sequence
@@ -22,6 +24,7 @@ class GenerationJob(Job):
         super().__init__(request, len(prompt.tokens), len(prompt.tokens))
         self.settings = Settings(body, len(prompt.tokens), end_tokens)
         self.max_tokens = prompt.max_tokens
+        self.tenant, self.grammar = request.tenant, prompt.grammar
         self.noise_key = mix(0, secrets.randbits(64) if body.seed is None else body.seed)
         self._writers: list[ChoiceWriter] = []  # also of choices that need no more tokens, but owe some text
         logged = {choice.index: choice for choice in request.resume}
@@ -41,9 +44,15 @@ class GenerationJob(Job):
                     self.sequences.append(Answer(self, request, index, tokens, writer, vocabulary))
         self.unfinished = len(self.sequences)
 
+    def follow(self, new_guide: Callable[[], Guide]) -> None:
+        """Put each choice under the job's compiled grammar, before the engine takes the job."""
+        for answer in self.sequences:
+            if isinstance(answer, Answer) and self.error is None:
+                answer.follow(new_guide())
+
     def _add_answer(self, output: Output, lengths: list[int]) -> None:
         for answer, length in zip(self.sequences, lengths, strict=True):
-            if isinstance(answer, Answer):
+            if isinstance(answer, Answer) and answer.found_cached is not None:  # forced tokens count once it has run
                 answer.write(length)
         for writer in self._writers:
             if output.done and not writer.finish_reason:  # unless it was aborted, its `max_tokens` is 0
@@ -73,6 +82,7 @@ class Answer(Sequence):
         self.knobs = settings.knobs(self.noise_key)
         self.greedy = body.temperature == 0
         self.finished = False
+        self.guide: Guide | None = None
         # Unless it is watched, a token that neither ends it nor is its last may bypass `append`.
         self.watched = bool(body.stop_strings) or settings.alternatives is not None
         self._writer = writer
@@ -87,8 +97,36 @@ class Answer(Sequence):
     def tokens_left(self) -> int:
         return self.job.max_tokens + self.job.settings.prompt_tokens - len(self.tokens)
 
+    def follow(self, guide: Guide) -> None:
+        """Replay what another worker wrote. What is forced from there is computed with the prompt."""
+        self.guide, self.watched = guide, True
+        self.knobs = self.job.settings.knobs(self.noise_key, guided=True)
+        if not all(map(guide.take, self.tokens[self.job.settings.prompt_tokens :])):
+            self.job.error = MISMATCHED_LOG
+        while self._text is None and self._may_skip_ahead and self.forced_draft(1):  # only a step may end it
+            self.append(guide.forced[0])
+
+    @property
+    def _may_skip_ahead(self) -> bool:
+        """A forced token needs no logits, unless its logprob is wanted."""
+        return self._logprobs is None and not self.finished and self.job.error is None
+
+    def skip_ahead(self) -> int:
+        """Append the tokens that the grammar forces, and return how many."""
+        before = len(self.tokens)
+        while self.guide and self.guide.forced and self._may_skip_ahead:
+            self.append(self.guide.forced[0])
+        return len(self.tokens) - before
+
+    def forced_draft(self, most: int) -> tuple[int, ...]:
+        """The forced tokens that were not skipped, as a draft that is sure to be accepted."""
+        forced = self.guide.forced[: min(most, self.tokens_left - 1)] if self.guide else ()
+        return tuple(takewhile(lambda token: token not in self.job.settings.end_tokens, forced))
+
     def append(self, token: int, logprobs: Logprobs | None = None) -> None:
         settings = self.job.settings
+        if self.guide and not self.guide.take(token):
+            self.job.error = self.guide.error
         self.logits_from = len(self.tokens)
         self.tokens.append(token)
         if logprobs and self._logprobs is not None:

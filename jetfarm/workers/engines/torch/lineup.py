@@ -2,7 +2,7 @@
 
 Most spans of a busy engine decode one token after another. Such a span stays a member, with all that the batch and the
 sampler need of it ready packed, so a step joins those bytes and works on columns. Nothing is worked out for one span
-unless it is new, has a draft, needs a page, meets an end token or its limit, or has stop strings or logprobs.
+unless it is new, has a draft, needs a page, meets an end token or its limit, or is watched.
 """
 
 import struct
@@ -124,7 +124,7 @@ class Lineup:
             span, answer = members[owners[row]].pair
             assert isinstance(answer, Answer)
             guessed = span.draft and span.draft[: positions[row] - len(answer.tokens)]
-            return Draw(answer.job.settings, answer.noise_key, answer.tokens, guessed)
+            return Draw(answer.job.settings, answer.noise_key, answer.tokens, guessed, answer.guide)
 
         return batch, Draws.packed(draw, b"".join(map(_knobs, members)), positions)
 

@@ -40,6 +40,13 @@ def pick(
     return tokens.masked_fill(~best.isfinite(), -1)
 
 
+def keep_only(logits: Tensor, masks: NDArray[np.uint8]) -> None:
+    """`masks` has a bit for each logit, the lowest first. They go to the device packed."""
+    bits = send(1 << np.arange(8, dtype=np.uint8), logits.device)
+    dropped = send(masks, logits.device)[:, :, None] & bits == 0
+    logits.masked_fill_(dropped.flatten(1)[:, : logits.shape[1]], -torch.inf)
+
+
 def floors(logits: Tensor, temperatures: NDArray[np.float32], filters: NDArray[np.float32]) -> Tensor:
     """The lowest logit that each row's filter keeps."""
     lowest = logits.new_full((len(logits),), -torch.inf)

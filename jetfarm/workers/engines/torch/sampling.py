@@ -18,6 +18,7 @@ from jetfarm.protocol.bodies import Generation
 from jetfarm.workers.engines.choices import LOGPROB_FLOOR, Logprobs
 from jetfarm.workers.engines.torch import picking
 from jetfarm.workers.engines.torch.alarm import Alarm
+from jetfarm.workers.engines.torch.guide import Guide
 from jetfarm.workers.engines.torch.native import Kernels, Kind, Op, Step
 from jetfarm.workers.engines.torch.pages import Tokens
 from jetfarm.workers.engines.torch.picking import Picker, send
@@ -25,7 +26,7 @@ from jetfarm.workers.engines.torch.picking import Picker, send
 _64_BITS = 2**64 - 1
 Key = TypeVar("Key", int, NDArray[np.uint64])
 
-# What the sampler needs of every row, so that only one with penalties or a bias is looked at in Python.
+# What the sampler needs of every row, so that only one with penalties, a bias or a grammar is looked at in Python.
 _KNOBS = np.dtype(
     [
         ("noise_key", np.uint64),
@@ -36,10 +37,11 @@ _KNOBS = np.dtype(
         ("penalised", np.bool_),
         ("biased", np.bool_),
         ("reported", np.bool_),
+        ("guided", np.bool_),
         ("alternatives", np.int32),
     ]
 )
-_PACKED_KNOBS = struct.Struct("=Qf3fii???i")
+_PACKED_KNOBS = struct.Struct("=Qf3fii????i")
 
 
 def mix(key: Key, number: Key) -> Key:
@@ -62,11 +64,11 @@ class Settings:
         self.bias = {int(token): bias for token, bias in (body.logit_bias or {}).items()}
         self.penalised = bool(body.presence_penalty or body.frequency_penalty or body.repetition_penalty != 1)
 
-    def knobs(self, noise_key: int) -> bytes:
+    def knobs(self, noise_key: int, guided: bool = False) -> bytes:
         body = self.body
         filters = max(0, body.top_k), body.top_p, body.min_p
         counts = self.prompt_tokens, body.min_tokens
-        flags = self.penalised, bool(self.bias), self.alternatives is not None
+        flags = self.penalised, bool(self.bias), self.alternatives is not None, guided
         return _PACKED_KNOBS.pack(noise_key, body.temperature, *filters, *counts, *flags, self.alternatives or 0)
 
 
@@ -78,6 +80,7 @@ class Draw:
     noise_key: int
     tokens: Tokens
     draft: tuple[int, ...] = ()
+    guide: Guide | None = None
 
     @property
     def generated(self) -> int:
@@ -105,7 +108,7 @@ class Draws(Sequence[Draw]):
     def of(cls, draws: Sequence[Draw]) -> Self:
         if isinstance(draws, cls):
             return draws
-        knobs = b"".join(draw.settings.knobs(draw.noise_key) for draw in draws)
+        knobs = b"".join(draw.settings.knobs(draw.noise_key, draw.guide is not None) for draw in draws)
         positions = np.array([len(draw.tokens) + len(draw.draft) for draw in draws], np.int32)
         return cls.packed(draws.__getitem__, knobs, positions)
 
@@ -156,10 +159,15 @@ class Sampler:
         keys = knobs["noise_key"].copy()
         if np.count_nonzero(temperatures):
             keys = mix(keys, draws.generated.astype(np.uint64))
+        masks = self.masks(draws, logits.shape[1])
         if not self._kernels:
+            if masks is not None:
+                picking.keep_only(logits, masks)
             return self._picker(logits, temperatures, filters, keys)
         tokens = torch.empty(len(draws), dtype=torch.int32)
         op = Op(kind=Kind.PICK, input=logits, inputs=logits.shape[1], output=tokens, bias=filters)
+        if masks is not None:
+            op.set(weight=masks, window=masks.shape[1] // 4)
         self._kernels.run(op, Step(rows=len(draws), temperatures=temperatures, noise_keys=keys))
         return tokens
 
@@ -176,6 +184,17 @@ class Sampler:
         op = Op(kind=Kind.LOG_TOTAL, input=logits, inputs=logits.shape[1], output=totals)
         self._kernels.run(op, Step(rows=len(logits)))
         return totals
+
+    def masks(self, draws: Draws, size: int) -> NDArray[np.uint8] | None:
+        """The tokens that each row's grammar allows, if any row has one."""
+        if not (guided := draws.flagged("guided")):
+            return None
+        rows = [b"\xff" * (-(-size // 32) * 4)] * len(draws)
+        for row, draw in guided.items():
+            assert draw.guide
+            rows[row] = draw.guide.mask(draw.draft)
+            self._alarm.check()
+        return np.frombuffer(bytearray().join(rows), np.uint8).reshape(len(draws), -1)
 
     def _adjust(self, logits: Tensor, draws: Draws) -> None:
         """Penalties, bias, then `min_tokens`, each for all rows at once. A NaN survives, so that the job fails."""

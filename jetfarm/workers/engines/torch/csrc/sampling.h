@@ -157,9 +157,23 @@ static void apply_filter(float *logits, int64_t count, float temperature, Filter
     }
 }
 
-/* The op's `bias`, if it has one, is a Filter for each row. What that drops is overwritten with -inf. */
+/* `mask` has a bit for each token that may come. Inside a string nearly all are set, and elsewhere nearly none. */
+static void apply_mask(float *logits, int64_t count, const uint32_t *mask) {
+    uvec lane_bits = ((uvec){0} + 1) << (uvec)lane_numbers();
+    for (int64_t first = 0; first < count; first += 32) {
+        uint32_t allowed = mask[first / 32];
+        for (int64_t i = first; allowed != UINT32_MAX && i < least(count, first + 32); i += LANES) {
+            vec x = load_upto(logits + i, count - i, 0);
+            store_upto(logits + i, choose((lane_bits & (allowed >> (i - first))) != 0, x, splat(-INFINITY)), count - i);
+        }
+    }
+}
+
+/* The op's `weight`, if it has one, is a mask of `window` words for each row, and its `bias` a Filter for each row.
+ * What they drop is overwritten with -inf. */
 static void pick(const Op *op, const Step *step, int64_t row) {
     float *logits = (float *)op->input + row * op->inputs;
+    if (op->weight) apply_mask(logits, op->inputs, (const uint32_t *)op->weight + row * op->window);
     float temperature = step->temperatures[row];
     Filter filter = op->bias ? ((const Filter *)op->bias)[row] : (Filter){0, 1, 0};
     if (temperature > 0 && (filter.top_k > 0 || filter.top_p < 1 || filter.min_p > 0))

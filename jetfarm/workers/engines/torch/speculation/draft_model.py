@@ -12,7 +12,7 @@ from torch.nn import functional
 from jetfarm.workers.engines.torch.batch import Batch
 from jetfarm.workers.engines.torch.generation import Answer
 from jetfarm.workers.engines.torch.pages import PAGE_TOKENS, Copy, PagePool, Tokens
-from jetfarm.workers.engines.torch.picking import send
+from jetfarm.workers.engines.torch.picking import keep_only, send
 from jetfarm.workers.engines.torch.runner import Runner
 from jetfarm.workers.engines.torch.sampling import Draw, Draws, Sampler
 from jetfarm.workers.engines.torch.scheduler import Sequence, Span
@@ -101,7 +101,10 @@ class DraftModel:
         if not spans:
             return 0, {}
         batch = Batch.of(list(spans.values()), [])
-        draws = [Draw(answer.job.settings, answer.noise_key, answer.tokens, guesses[answer].tokens) for answer in spans]
+        draws = [
+            Draw(answer.job.settings, answer.noise_key, answer.tokens, guesses[answer].tokens, answer.guide)
+            for answer in spans
+        ]
         picks: list[tuple[int, float]] = []
         for rows, logits in self.runner.logits(self.runner.forward(batch)):
             picks += self._pick(logits, draws[rows])
@@ -123,8 +126,12 @@ class DraftModel:
         if lacking := self._target_vocabulary - logits.shape[1]:
             logits = functional.pad(logits, (0, lacking), value=-torch.inf).contiguous()  # cuts if it is negative
         temperatures = np.array([[draw.settings.body.temperature or 1] for draw in draws], np.float32)
-        probabilities = (logits / send(temperatures.clip(0.01), logits.device)).softmax(-1)
-        tokens = self._sampler.choose(logits, Draws.of(draws))
+        scaled = logits / send(temperatures.clip(0.01), logits.device)
+        columns = Draws.of(draws)
+        if (masks := self._sampler.masks(columns, logits.shape[1])) is not None:
+            keep_only(scaled, masks)
+        probabilities = scaled.softmax(-1)
+        tokens = self._sampler.choose(logits, columns)
         confidences = probabilities.gather(1, tokens[:, None].clamp(min=0).long())[:, 0]
         both = torch.stack((tokens.float(), confidences), 1).tolist()  # one wait for a GPU
         return [(int(token), confidence) for token, confidence in both]

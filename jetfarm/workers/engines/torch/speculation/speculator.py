@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection
 from collections.abc import Sequence as Many
 from dataclasses import dataclass, field
+from itertools import takewhile
+from operator import eq
 from typing import TypeVar
 
 from jetfarm.workers.engines.torch.alarm import Alarm
@@ -81,6 +83,8 @@ class Speculator:
         if self.model and not interjected and not first_token_awaited:
             self._run_model(self.model, this)
         for draft, length in zip(drafts, self._lengths(this), strict=True):
+            if length and draft.answer.guide:
+                length = draft.answer.guide.allowed(draft.guesses[-1].tokens[:length])
             if length:
                 self._scheduler.extend(plan, draft.span, draft.guesses[-1].tokens[:length])
 
@@ -196,6 +200,8 @@ class Speculator:
                 for guess in draft.guesses:
                     controller.chances.observe(record.form, guess, produced)
                 hits = max(0, len(produced) - 1)
+                if draft.answer.guide:  # forced tokens may follow the sampled ones
+                    hits = sum(takewhile(bool, map(eq, span.draft, produced[:hits])))
                 drafted, accepted = drafted + len(span.draft), accepted + hits
                 if draft.guesses[-1].source == Source.MODEL:
                     by_model += hits
