@@ -57,4 +57,5 @@ def measure(tenant: str, body: Body) -> Size:
         answer_tokens = sum(len(choice) // CHARS_PER_TOKEN + 1 for choice in body.choices)
         return Size(tuple(blocks), tokens + 1, answer_tokens, 1, context + 1)
     answer_tokens = (OPEN_ENDED_TOKENS if body.token_limit is None else body.token_limit) * body.n
-    return Size(tuple(blocks), tokens + 1, answer_tokens, body.n, context + (body.token_limit or 1))
+    context += 1 if body.token_limit is None else body.token_limit
+    return Size(tuple(blocks), tokens + 1, answer_tokens, body.n, context)

@@ -11,7 +11,7 @@ from jetfarm.broker.connection import Connection
 from jetfarm.broker.tokens import Fenced, TokenLog
 from jetfarm.errors import InvalidJob
 from jetfarm.protocol import jobs, limits
-from jetfarm.protocol.bodies import Body, parse_body
+from jetfarm.protocol.bodies import Body, CompletionBody, parse_body
 from jetfarm.protocol.fleet import Ticket
 from jetfarm.protocol.results import Chunk
 from jetfarm.protocol.subjects import PRIORITIES
@@ -64,7 +64,9 @@ class HeldJob:
         if ticket.roomier and body.truncate and not begun:  # nothing is cut while another worker could take it whole
             body = msgspec.structs.replace(body, truncate=False)
         priority = PRIORITIES.index("standard" if ticket.promoted else ticket.priority)
-        submit(Request(self.request_id, ticket.tenant, priority, body, ticket.stream, begun))
+        if isinstance(body, CompletionBody) and body.echo:
+            token_log = None  # a prompt's logprobs may outgrow any record, so readers take the whole from the result
+        submit(Request(self.request_id, ticket.tenant, priority, body, token_log is not None, begun))
         with contextlib.suppress(Fenced):
             if ending := await self._relay(earlier if begun else Meter(), transcript, token_log, streams):
                 await custody.finish(connection, ticket, transcript, ending)
