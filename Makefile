@@ -7,6 +7,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 TRITON := .venv/triton/.installed
 SENTENCE_TRANSFORMERS := .venv/sentence-transformers/.installed
+LM_EVAL := .venv/lm-eval/.installed
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py) $(shell find jetfarm -name '*.[ch]')
 
 .PHONY: help demo test test-vllm lint bench bench-vllm bench-gpu bench-embed bench-latency bench-load bench-gateway bench-bulk bench-fleet chaos setup
@@ -32,7 +33,7 @@ demo: setup
 	$(BIN)/python examples/demo.py
 
 # Three at a time, since many tests spend theirs waiting for a lease or an outage to pass.
-test: setup $(TRITON) $(SENTENCE_TRANSFORMERS)
+test: setup $(TRITON) $(SENTENCE_TRANSFORMERS) $(LM_EVAL)
 	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
 
 # In one process, so that the tests share their engines. Each takes long to start.
@@ -101,6 +102,12 @@ $(TRITON): | $(INSTALLED)
 $(SENTENCE_TRANSFORMERS): | $(INSTALLED)
 	$(BIN)/python -m pip install --disable-pip-version-check --upgrade --target $(@D) scikit-learn
 	$(BIN)/python -m pip install --disable-pip-version-check --upgrade --target $(@D) --no-deps sentence-transformers==6.3.0
+	@touch $@
+
+# A client of the gateway's tests. It gets only what its API backend imports; its tasks and metrics would need far more.
+$(LM_EVAL): | $(INSTALLED)
+	$(BIN)/python -m pip install --disable-pip-version-check --upgrade --target $(@D) requests tenacity
+	$(BIN)/python -m pip install --disable-pip-version-check --upgrade --target $(@D) --no-deps --no-compile lm_eval==0.4.13
 	@touch $@
 
 $(BIN)/pip:
