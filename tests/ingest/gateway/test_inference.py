@@ -151,6 +151,50 @@ async def test_a_client_that_hangs_up_frees_its_job_which_is_billed_once(rig, ga
     assert (bill.status, bill.completion_tokens, bool(generated)) == ("cancelled", generated, state != "queued")
 
 
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_hang_up_ends_each_prompts_job_running_or_queued_and_frees_the_slot(rig, gateways, stream):
+    await rig.start(worker={"slots": 1})
+    create = (await gateways()).openai.completions.create
+
+    async def read_for_ever():
+        endless = {"max_tokens": 100_000, "extra_body": {"metadata": slow()}}
+        async with await create(model=MODEL, prompt=["a", "b", "c"], stream=stream, **endless) as chunks:
+            async for _ in chunks:
+                pass
+
+    request = asyncio.create_task(read_for_ever())
+    await until(lambda: rig.engines[0].capacity().decode_tokens and rig.dispatcher.counts["deliveries"] >= 3)
+    request.cancel()
+    await create(model=MODEL, prompt="d", max_tokens=1)
+    bills = await rig.settled()
+    assert sorted(bill.status for bill in bills) == ["cancelled"] * 3 + ["ok"]
+    assert sum(bill.completion_tokens for bill in bills) == rig.engines[0].capacity().decode_tokens
+
+
+async def test_a_stream_that_is_dropped_before_its_headers_cancels_its_queued_job(rig, gateways):
+    await rig.start(workers=0)
+    request = asyncio.create_task((await gateways()).openai.chat.completions.create(**ENDLESS, stream=True))
+    await until(lambda: rig.dispatcher.counts["deliveries"])
+    request.cancel()
+    assert [(bill.status, bill.cost_nanos) for bill in await rig.settled()] == [("cancelled", 0)]
+
+
+async def test_an_unsupported_parameter_is_named_on_every_route_and_nothing_runs(rig, gateway):
+    client = gateway.openai
+    unknown = {"temprature": 0, "use_beam_search": True}
+    for create, body, unsupported in [
+        (client.chat.completions.create, {"messages": HELLO}, {"echo": True, "audio": {"voice": "ash"}, "top_a": 1}),
+        (client.completions.create, {"prompt": "a"}, {"messages": HELLO, "top_logprobs": 1, "suffix": "b"}),
+        (client.embeddings.create, {"input": "a"}, {"max_tokens": 1, "stream": True}),
+    ]:
+        for name, value in (unknown | unsupported).items():
+            with pytest.raises(openai.BadRequestError) as refused:
+                await create(model=MODEL, **body, extra_body={name: value})
+            assert refused.value.param == name
+            assert name in refused.value.body["message"]
+    assert await rig.settled() == []
+
+
 async def test_one_prompts_failure_ends_the_others(rig, gateways):
     await rig.start(workers=0)
     await rig.add_worker(context_tokens=200_000)
