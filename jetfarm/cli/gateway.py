@@ -131,7 +131,7 @@ def _health_routes(whole: Probe, own: Probe) -> APIRouter:
         status, content_type, body = health.respond(path, lambda: found)
         return Response(body, status, {"content-type": content_type})
 
-    router = APIRouter(include_in_schema=False)
+    router = APIRouter()
     for path in ("/healthz", "/readyz", "/metrics"):
         router.add_api_route(path, report)
     return router

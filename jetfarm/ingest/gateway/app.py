@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from jetfarm.ingest.gateway import inference
+from jetfarm.ingest.gateway.openapi import describe
 from jetfarm.ingest.gateway.refusals import Refusal
 from jetfarm.ingest.gateway.services import Services
 
@@ -21,6 +22,7 @@ def create_app(services: Services, more: Iterable[APIRouter] = ()) -> FastAPI:
         app.include_router(router)
     for kind in (Refusal, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _as_openai)
+    describe(app)
     return app
 
 

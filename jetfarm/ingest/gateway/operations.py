@@ -1,0 +1,71 @@
+"""What `/openapi.json` says of each route. A test fails for a route that has no entry here."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from jetfarm.ingest.gateway import shapes
+from jetfarm.ingest.gateway.inference import IDEMPOTENCY_KEY_CHARS
+
+
+class Operation(NamedTuple):
+    name: str
+    summary: str
+    response: type | None = None  # as JSON
+    request: type | None = None
+    request_type: str = "application/json"
+    events: Sequence[type] = ()  # of a stream
+    other_content: Sequence[str] = ()
+    parameters: Sequence[Mapping[str, object]] = ()  # those that the route's signature does not show
+    background: bool = False
+    needs_key: bool = True
+
+
+def _parameter(place: str, name: str, description: str, **schema: object) -> Mapping[str, object]:
+    return {"in": place, "name": name, "description": description, "schema": {"type": "string", **schema}}
+
+
+_LAST_EVENT = _parameter("header", "Last-Event-ID", "The stream goes on after this event.")
+_REPEAT = (
+    _parameter(
+        "header",
+        "Idempotency-Key",
+        "The same key again gets the same answer, and no second bill.",
+        minLength=1,
+        maxLength=IDEMPOTENCY_KEY_CHARS,
+    ),
+    _parameter("header", "Cache-Control", "`no-cache` skips the response cache, and `no-store` keeps nothing in it."),
+)
+
+
+def _inference(name: str, summary: str, request: type, response: type, *events: type) -> Operation:
+    headers = (*_REPEAT, _LAST_EVENT) if events else _REPEAT
+    return Operation(name, summary, response, request, events=events, parameters=headers, background=True)
+
+
+def _health(name: str, summary: str) -> Operation:
+    return Operation(name, summary, other_content=["text/plain"], needs_key=False)
+
+
+OPERATIONS = {
+    "POST /v1/chat/completions": _inference(
+        "createChatCompletion", "Answer a chat", shapes.ChatRequest, shapes.ChatCompletion, shapes.ChatCompletionChunk
+    ),
+    "POST /v1/completions": _inference(
+        "createCompletion", "Continue prompts", shapes.CompletionRequest, shapes.Completion, shapes.CompletionChunk
+    ),
+    "POST /v1/embeddings": _inference("createEmbedding", "Embed texts", shapes.EmbeddingRequest, shapes.EmbeddingList),
+    "GET /v1/jobs/{job_id}": Operation("retrieveJob", "Fetch a job that outlasts its request", shapes.Job),
+    "GET /v1/jobs/{job_id}/events": Operation(
+        "streamJob",
+        "Stream such a job",
+        events=(shapes.ChatCompletionChunk, shapes.CompletionChunk),
+        parameters=[_LAST_EVENT],
+    ),
+    "POST /v1/jobs/{job_id}/cancel": Operation("cancelJob", "Cancel such a job", shapes.Job),
+    "GET /v1/models": Operation("listModels", "List the models that the key may use", shapes.ModelList),
+    "GET /v1/models/{model}": Operation("retrieveModel", "Describe a model", shapes.Model),
+    "GET /v1/usage": Operation("retrieveUsage", "Add up the tenant's bills", shapes.UsageReport),
+    "GET /healthz": _health("checkHealth", "Whether the process is alive"),
+    "GET /readyz": _health("checkReadiness", "Whether it can serve"),
+    "GET /metrics": _health("readMetrics", "Metrics for Prometheus"),
+}
