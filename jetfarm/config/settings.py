@@ -71,6 +71,8 @@ class StreamSettings(_Section, frozen=True):
     objects_mb: Size = 1024  # for each tenant
     receipts_mb: Size = 256
     cache_mb: Size = 256
+    files_mb: Size = 4096
+    records_mb: Size = 256  # of files and batches
 
 
 class WaitLimits(_Section, frozen=True):
@@ -100,6 +102,7 @@ class WorkerSettings(_Section, frozen=True):
 
 class GatewaySettings(_Section, frozen=True):
     first_token_s: Seconds = 10.0  # a worker whose first tokens take longer gets no interactive requests
+    batch_lease_s: Seconds = 5.0  # silence after which a gateway's batches move
     drain_s: Annotated[float, Meta(ge=0, le=86_400)] = 20.0
 
 
@@ -186,6 +189,8 @@ class TenantSettings(_Section, frozen=True):
     weight: Annotated[float, Meta(ge=0.001, le=1e6)] = 1.0
     local_only: bool = False  # for all of its jobs
     cache_s: Wait = 0.0  # how long the gateway may answer a deterministic request from its cache
+    files_mb: Size = 2048
+    batches: Annotated[int, Meta(ge=1, le=1000)] = 32  # that are unfinished
 
 
 class Config(_Section, frozen=True):

@@ -107,6 +107,8 @@ class Subjects:
         self.dead_stream = f"{prefix}_DEAD"
         self.receipts_stream = f"{prefix}_RECEIPTS"
         self.cache_stream = f"{prefix}_CACHE"
+        self.files_stream = f"{prefix}_FILES"
+        self.records_stream = f"{prefix}_RECORDS"
         self.horizon = f"{prefix}.horizon"
         self.dispatchers = f"{prefix}.dispatchers"
         self.leases = f"{prefix}.leases"

@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from jetfarm.ingest.gateway import inference
+from jetfarm.ingest.gateway.batches import files, routes
 from jetfarm.ingest.gateway.openapi import describe
 from jetfarm.ingest.gateway.refusals import Refusal
 from jetfarm.ingest.gateway.services import Services
@@ -18,7 +19,7 @@ def create_app(services: Services, more: Iterable[APIRouter] = ()) -> FastAPI:
     # FastAPI's own pages load their scripts from another host.
     app = FastAPI(title="jetfarm", docs_url=None, redoc_url=None, redirect_slashes=False)
     app.state.services = services
-    for router in (inference.router, *more):
+    for router in (inference.router, files.router, routes.router, *more):
         app.include_router(router)
     for kind in (Refusal, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _as_openai)

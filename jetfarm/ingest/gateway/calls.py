@@ -117,17 +117,21 @@ class Call:
                 wait.cancel()
 
     def body(self, ended: Sequence[Result]) -> openai.Json:
-        receipt, usage = self.receipt, total_usage(ended)
-        if receipt.kind == "embed":
-            vectors = ended[0].embeddings or []
-            return openai.embeddings_body(receipt.model, vectors, usage, as_base64=receipt.base64)
-        choices = [
-            msgspec.structs.replace(choice, index=part * receipt.choices + choice.index, echo=result.choices[0].echo)
-            for part, result in enumerate(ended)
-            for choice in result.choices
-        ]
-        body = openai.response_body(receipt.kind, self.id, receipt.model, receipt.created_s, choices, usage)
-        return body | {"service_tier": self.tier}
+        return body_of(self.id, self.receipt, ended)
+
+
+def body_of(id: str, receipt: Receipt, ended: Sequence[Result]) -> openai.Json:
+    usage = total_usage(ended)
+    if receipt.kind == "embed":
+        vectors = ended[0].embeddings or []
+        return openai.embeddings_body(receipt.model, vectors, usage, as_base64=receipt.base64)
+    choices = [
+        msgspec.structs.replace(choice, index=part * receipt.choices + choice.index, echo=result.choices[0].echo)
+        for part, result in enumerate(ended)
+        for choice in result.choices
+    ]
+    body = openai.response_body(receipt.kind, id, receipt.model, receipt.created_s, choices, usage)
+    return body | {"service_tier": TIER_OF_PRIORITY[receipt.priority]}
 
 
 def total_usage(ended: Sequence[Result]) -> Usage:

@@ -2,6 +2,7 @@
 
 from collections.abc import Coroutine
 
+from jetfarm.ingest.gateway.batches.runner import Runner, keep_sweeping
 from jetfarm.ingest.gateway.services import Services
 
 
@@ -9,4 +10,6 @@ def chores(services: Services) -> list[Coroutine[object, None, None]]:
     """The caller spawns each. One that raises ends the gateway."""
     return [
         services.lookout.keep_looking(),
+        Runner(services).keep_running(),
+        keep_sweeping(services),
     ]

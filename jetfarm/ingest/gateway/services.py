@@ -7,6 +7,7 @@ from starlette.requests import Request
 from jetfarm.broker.connection import Connection
 from jetfarm.broker.jobs import Publisher
 from jetfarm.config import Config
+from jetfarm.ingest.gateway.batches.store import Store
 from jetfarm.ingest.gateway.cache import ResponseCache
 from jetfarm.ingest.gateway.callers import Door
 from jetfarm.ingest.gateway.lookout import Lookout
@@ -28,6 +29,7 @@ class Services:
         self.quotas = Quotas(self.connection, lambda: self.config)
         self.lookout = Lookout(self.connection)
         self.cache = ResponseCache(self.connection)
+        self.store = Store(self.connection)
 
 
 def services_of(request: Request) -> Services:
