@@ -27,6 +27,10 @@ class Client(nats.aio.client.Client):
         """Whether the server holds the only copy of each stream. A leaf of a cluster has no JetStream of its own."""
         return bool(self._server_info.get("jetstream")) and not self.clustered
 
+    @property
+    def listeners(self) -> int:
+        return len(self._parser.handlers)
+
     async def publish(
         self, subject: str, payload: bytes = b"", reply: str = "", headers: dict[str, str] | None = None
     ) -> None:

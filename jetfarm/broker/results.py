@@ -14,6 +14,8 @@ from jetfarm.protocol import limits
 from jetfarm.protocol.results import Choice, Error, Result
 
 RECHECK_S = 2.0
+SLOWEST_RECHECK_S = 10.0
+RECHECKS_PER_S = 200  # of one connection, until its waits are that far apart
 
 decode = msgspec.msgpack.Decoder(Result).decode
 _encode = msgspec.msgpack.Encoder().encode
@@ -68,6 +70,11 @@ async def _whole(connection: Connection, result: Result) -> Result:
     return msgspec.structs.replace(result, choices=msgspec.msgpack.decode(data, type=list[Choice]), ref=None)
 
 
+def recheck_s(connection: Connection, least_s: float) -> float:
+    """The pause between looks for a missed announcement. Thousands of quiet waits must not flood the broker."""
+    return min(max(connection.client.listeners / RECHECKS_PER_S, least_s), SLOWEST_RECHECK_S)
+
+
 async def wait(connection: Connection, tenant: str, key: str) -> Result:
     """Wait for the server's announcement, and look again now and then in case it was missed."""
     announced: asyncio.Queue[bytes] = asyncio.Queue()
@@ -82,7 +89,7 @@ async def wait(connection: Connection, tenant: str, key: str) -> Result:
                 async with asyncio.timeout(pause_s):
                     data = await announced.get()
                 return await _whole(connection, decode(data))
-            pause_s = min(pause_s * 4, RECHECK_S)
+            pause_s = min(pause_s * 4, recheck_s(connection, RECHECK_S))
 
 
 async def subscribe(

@@ -124,6 +124,7 @@ async def follow(connection: Connection, tenant: str, key: str) -> AsyncGenerato
     names = connection.names
     live: asyncio.Queue[Message] = asyncio.Queue(READER_BACKLOG)
     expected = position = 0
+    looked = False
 
     def on_message(message: Message) -> None:
         with contextlib.suppress(asyncio.QueueFull):
@@ -134,12 +135,16 @@ async def follow(connection: Connection, tenant: str, key: str) -> AsyncGenerato
         connection.listen(names.done(tenant, key), on_message),
     ):
         while not await jetstream.peek(connection, names.results_stream, names.result(tenant, key)):
-            last = await jetstream.peek(connection, names.tokens_stream, names.log(tenant, key))
-            behind = last is not None and _decode(last).n >= expected
+            # A new job's first record has often come live by now. Trying that once spares the server a consumer.
+            last = None
+            if looked or live.empty():
+                last = await jetstream.peek(connection, names.tokens_stream, names.log(tenant, key))
+            behind = last is not None and _decode(last).n >= expected and (looked or live.empty())
+            looked = True
             if behind:
                 source = _replay(connection, names.log(tenant, key), position, then=live)
             else:
-                source = _live(live, position)
+                source = _live(connection, live, position)
             async with contextlib.aclosing(source):
                 async for record, seq in source:
                     if record.n > expected:  # the log's start is trimmed, so the job has ended
@@ -159,15 +164,17 @@ async def _replay(
         while not reader.caught_up:
             for message in await reader.read():
                 yield _decode(message.data), message.seq
-    async for item in _live(then, reader.position):
+    async for item in _live(connection, then, reader.position):
         yield item
 
 
-async def _live(live: asyncio.Queue[Message], position: int) -> AsyncGenerator[tuple[Record, int], None]:
+async def _live(
+    connection: Connection, live: asyncio.Queue[Message], position: int
+) -> AsyncGenerator[tuple[Record, int], None]:
     """The records after `position` as the server republishes them, until a pause, a gap or the news of a result."""
     while True:
         try:
-            async with asyncio.timeout(results.RECHECK_S / 2):
+            async with asyncio.timeout(results.recheck_s(connection, results.RECHECK_S / 2)):
                 message = await live.get()
         except TimeoutError:
             return

@@ -24,7 +24,7 @@ class JobFailed(JetfarmError):
 
 
 class Job:
-    __slots__ = ("_connection", "_digest", "_key", "_tenant", "id", "run")
+    __slots__ = ("_connection", "_digest", "_key", "_streamed", "_tenant", "id", "run")
 
     def __init__(
         self, connection: Connection, tenant: str, run: str, job_id: str, key: str, digest: str | None
@@ -35,6 +35,7 @@ class Job:
         self._tenant = tenant
         self._key = key
         self._digest = digest  # None if this process did not publish the job
+        self._streamed: Result | None = None  # what a stream ended in, kept for the `result` that usually follows
 
     def __repr__(self) -> str:
         return f"Job(id={self.id!r}, run={self.run!r})"
@@ -44,6 +45,9 @@ class Job:
 
         After `timeout` seconds it raises TimeoutError, and the job goes on.
         """
+        streamed, self._streamed = self._streamed, None
+        if streamed:
+            return self._checked(streamed)
         async with asyncio.timeout(timeout):
             return self._checked(await results.wait(self._connection, self._tenant, self._key))
 
@@ -65,7 +69,7 @@ class Job:
                 seen.add(record.chunks)
                 for chunk in record.chunks:
                     yield chunk
-        result = await results.wait(self._connection, self._tenant, self._key)
+        result = self._streamed = await results.wait(self._connection, self._tenant, self._key)
         if not self._conflicts(result):
             for chunk in seen.rest_of(result):
                 yield chunk

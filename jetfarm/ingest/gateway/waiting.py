@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from jetfarm.errors import BrokerUnavailable, InvalidJob, QueueFull
 from jetfarm.ingest.gateway import refusals
-from jetfarm.ingest.gateway.events import error_event
+from jetfarm.ingest.gateway.events import DONE, error_event
 from jetfarm.ingest.gateway.refusals import Refusal
 
 BROKER_S = 20.0  # outlasts the election of a stream's leader
@@ -92,7 +92,10 @@ class EventStream(_Watched):
         try:
             async with contextlib.aclosing(self._events) as events:
                 async for event in events:
-                    await self._write(send, event)
+                    if self._begun and event.endswith(DONE):
+                        last = event  # it shares a write with the body's end
+                    else:
+                        await self._write(send, event)
         except Refusal as refusal:
             if not self._begun:
                 self._ended = True
