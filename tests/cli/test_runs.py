@@ -145,3 +145,17 @@ def test_choices_come_from_a_list_or_from_lines(tmp_path, text, expected):
     else:
         with pytest.raises(BadInput, match=expected):
             listed_choices(None, path, None)
+
+
+def test_a_schema_gives_each_field_a_column_and_two_such_outputs_compare(standing, tiny_model, tmp_path):
+    fields = {"mood": {"enum": ["glad", "sad"]}, "stars": {"type": "integer", "minimum": 1, "maximum": 5}}
+    (tmp_path / "schema.json").write_text(json.dumps({"properties": fields, "required": list(fields)}), "utf-8-sig")
+    (tmp_path / "in.csv").write_text(saved([["prompt"], *([f"row {number}"] for number in range(8))]))
+    asked = ("run", tmp_path / "in.csv", "--model", tiny_model, "--schema", tmp_path / "schema.json")
+    standing(*asked, "-o", tmp_path / "a.parquet")
+    standing(*asked, "-o", tmp_path / "b.jsonl", "--temperature", 2)
+    rows = pyarrow.parquet.read_table(tmp_path / "a.parquet").to_pylist()
+    assert [{name: row[name] for name in fields} for row in rows] == [json.loads(row["output"]) for row in rows]
+    assert {row["stars"] for row in rows} <= {1, 2, 3, 4, 5}
+    standing("compare", tmp_path / "a.parquet", tmp_path / "b.jsonl")
+    assert "cut off after 3 tokens" in standing(*asked, "-o", tmp_path / "c.csv", "--max-tokens", 3, status=3).stderr

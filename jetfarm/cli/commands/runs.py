@@ -27,13 +27,16 @@ def run(
     system: System = None,
     max_tokens: MaxTokens = None,
     temperature: Annotated[float | None, Option(min=0, max=2, show_default="0 for a table")] = None,
+    schema: Annotated[
+        Path | None, Option(metavar="FILE", help="A JSON schema for the answers. Each of its fields gets a column.")
+    ] = None,
     flags: EngineFlags,
     tenant: Tenant = DEFAULT_TENANT,
     place: Place,
 ) -> None:
     """Generate an answer for each row of a table or of an OpenAI Batch file. The same command again resumes."""
     from jetfarm.cli import bulk
-    from jetfarm.ingest.bulk import batch, shapes
+    from jetfarm.ingest.bulk import batch, extraction
 
     template = bulk.template_of(files)
 
@@ -41,10 +44,15 @@ def run(
         if batch.is_batch(table, if_unknown=model is None and files.prompt is None):
             if files.prompt is not None or system is not None or files.output_prefix:
                 raise BadInput(f"{table.name} is a Batch file, so --prompt, --system and --output-prefix do not apply.")
+            if schema is not None:
+                raise BadInput(
+                    f"{table.name} is a Batch file: give its lines a `response_format` in place of --schema."
+                )
             return batch.BatchFile(model_name=model, max_tokens=max_tokens, temperature=temperature)
         if model is None:
             raise BadInput(f"{table.name} is a table, so name the model with --model.")
-        return shapes.GenerateTable(
+        return extraction.generating(
+            schema=schema,
             model_name=model,
             template=template,
             prefix=files.output_prefix,

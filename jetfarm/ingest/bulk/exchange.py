@@ -35,6 +35,7 @@ class Terms:
     this_try: int
     reuse: Reuse
     order: Callable[[bytes], Order]
+    judge: Callable[[Outcome], Outcome]  # may fail an answer that its row cannot use
     place: Callable[[int, str], str]  # of a line in a file
     heard: Callable[[Mapping[str, About]], None]  # what the farm says of the models, each time
     all_cancelled: bool  # the jobs of earlier tries, which will be due again once that has ended them
@@ -169,7 +170,7 @@ class Exchange:
                     self._caught_up.set()
 
     def _arrive(self, job: str, outcome: Outcome) -> None:
-        self._arrived.append((job, outcome))
+        self._arrived.append((job, self._terms.judge(outcome)))
         if len(self._arrived) >= min(CHUNK, self._plan.waiting):
             self._record()
 

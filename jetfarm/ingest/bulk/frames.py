@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Required, TypedDict
 
 from jetfarm.errors import BadInput, RunStopped
+from jetfarm.ingest.bulk.extraction import generating
 from jetfarm.ingest.bulk.journal import open_journal
 from jetfarm.ingest.bulk.run import BulkRun, Options
-from jetfarm.ingest.bulk.shapes import EmbedTable, GenerateTable, Length, ScoreTable, Shape
+from jetfarm.ingest.bulk.shapes import EmbedTable, Length, ScoreTable, Shape
 from jetfarm.ingest.bulk.tally import Tally
 from jetfarm.ingest.bulk.target import check_writable
 from jetfarm.ingest.bulk.template import Template
@@ -50,6 +51,7 @@ class RunKeywords(_Keywords, total=False):
     system: str | None
     max_tokens: int | None
     temperature: float
+    schema: Mapping[str, Any] | str | os.PathLike[str] | type | None
 
 
 class ScoreKeywords(_Keywords, total=False):
@@ -69,7 +71,7 @@ class EmbedKeywords(_Keywords, total=False):
 
 
 _VERBS: Mapping[Verb, tuple[Mapping[str, object], Callable[..., Shape]]] = {
-    "run": (RunKeywords.__annotations__, GenerateTable),
+    "run": (RunKeywords.__annotations__, generating),
     "score": (ScoreKeywords.__annotations__, ScoreTable),
     "embed": (EmbedKeywords.__annotations__, EmbedTable),
 }

@@ -15,6 +15,7 @@ from jetfarm.errors import BadInput, InvalidJob, JetfarmError, RunStopped
 from jetfarm.ingest.bulk.answers import Outcome, outcome_of
 from jetfarm.ingest.bulk.columns import ColumnCheck
 from jetfarm.ingest.bulk.exchange import Exchange, Terms
+from jetfarm.ingest.bulk.extraction import ExtractTable
 from jetfarm.ingest.bulk.journal import Journal, number_of
 from jetfarm.ingest.bulk.line import Line
 from jetfarm.ingest.bulk.plan import Asked, Plan
@@ -162,6 +163,9 @@ class BulkRun:
             order.fields["truncate"] = True
         return order
 
+    def _judged(self, outcome: Outcome) -> Outcome:
+        return self._shape.judged(outcome) if isinstance(self._shape, ExtractTable) else outcome
+
     def _right_choices(self, row: Row, question: bytes) -> frozenset[int] | None:
         if self._options.labels is None or not isinstance(self._shape, ScoreTable):
             return None
@@ -225,6 +229,7 @@ class BulkRun:
             this_try=number,
             reuse=await self.aside(begin),
             order=self._order,
+            judge=self._judged,
             place=self._place,
             heard=self._heard,
             all_cancelled=bool(earlier) and options.limit is None and await self._cancel_unwanted(line),
@@ -267,7 +272,7 @@ class BulkRun:
             async for page, caught_up in pages:
                 with journal.writing():
                     ours = [result for result, _ in page if journal.was_sent(result.id)]
-                    journal.record([(number_of(result.id), outcome_of(result)) for result in ours])
+                    journal.record([(number_of(result.id), self._judged(outcome_of(result))) for result in ours])
                     if page:
                         journal.set_note("place", page[-1][1])
                 if caught_up:

@@ -109,6 +109,9 @@ class Output:
         self._first = first
         tables = _tables_in(list(first.cells))
         self.new_columns = {each + name for kind, each in tables for name in (*_TABLES[kind], *_OPTIONAL.get(kind, ()))}
+        names = list(first.cells)
+        for each in (each for kind, each in tables if kind == "run"):  # a schema's fields stand between these two
+            self.new_columns.update(names[names.index(f"{each}output") : names.index(f"{each}finish_reason")])
         self.kind: Kind
         if wanted := [found for found in tables if prefix in (None, found[1])]:
             self.kind, self._prefix = wanted[-1]

@@ -12,6 +12,9 @@ from jetfarm.ingest.tables.rows import Kind, NewColumn
 TYPES: dict[Kind, pa.DataType] = {
     "text": pa.string(),
     "integer": pa.int64(),
+    "number": pa.float64(),
+    "boolean": pa.bool_(),
+    "texts": pa.list_(pa.string()),
     "floats": pa.list_(pa.float64()),
     "vector": pa.list_(pa.float32()),
     "json": pa.string(),
@@ -19,6 +22,9 @@ TYPES: dict[Kind, pa.DataType] = {
 _IN_PANDAS: dict[Kind, tuple[str, str]] = {
     "text": ("unicode", "object"),
     "integer": ("int64", "Int64"),  # or else one failed row turns the column into floats
+    "number": ("float64", "float64"),
+    "boolean": ("bool", "boolean"),
+    "texts": ("list[unicode]", "object"),
     "floats": ("list[float64]", "object"),
     "vector": ("list[float32]", "object"),
     "json": ("unicode", "object"),

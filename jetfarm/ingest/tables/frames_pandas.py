@@ -11,6 +11,7 @@ from jetfarm.ingest.tables.frames_dicts import built, column_name, plain
 from jetfarm.ingest.tables.rows import NewColumn
 
 _TEXT = "str" if int(pd.__version__.partition(".")[0]) >= 3 else object
+_DTYPES = {"text": _TEXT, "integer": "Int64", "number": "float64", "boolean": "boolean"}
 
 
 class PandasFrame(ColumnarFrame):
@@ -33,7 +34,7 @@ class PandasFrame(ColumnarFrame):
         result = self._data.iloc[: len(rows)].copy()
         levels = result.columns.nlevels
         for position, column in enumerate(added):
-            dtype = {"text": _TEXT, "integer": "Int64"}.get(column.kind, object)
+            dtype = _DTYPES.get(column.kind, object)
             label = (column.name, *[""] * (levels - 1)) if levels > 1 else column.name
             # As an array, so that nothing is aligned with an index that may repeat.
             result[label] = pd.Series([row[position] for row in rows], dtype=dtype).array

@@ -15,6 +15,9 @@ from jetfarm.ingest.tables.rows import Kind, NewColumn
 _TYPES: dict[Kind, pl.DataType] = {
     "text": pl.String(),
     "integer": pl.Int64(),
+    "number": pl.Float64(),
+    "boolean": pl.Boolean(),
+    "texts": pl.List(pl.String),
     "floats": pl.List(pl.Float64),
     "vector": pl.List(pl.Float32),
     "json": pl.String(),

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import BinaryIO, Literal, Protocol
 
-Kind = Literal["text", "integer", "floats", "vector", "json"]
+Kind = Literal["text", "integer", "number", "boolean", "texts", "floats", "vector", "json"]
 
 
 @dataclass(slots=True)
@@ -36,7 +36,7 @@ class Table(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class NewColumn:
-    """Any value may be None. `floats` is a list of floats, `vector` a list that float32 holds exactly."""
+    """Any value may be None. `texts` and `floats` are lists, and `vector` is one that float32 holds exactly."""
 
     name: str
     kind: Kind
