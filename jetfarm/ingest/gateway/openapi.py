@@ -88,7 +88,7 @@ def _operation(operation: Operation, parameters: list[Schema]) -> Schema:
         "responses": responses,
     }
     if operation.request:
-        body = {operation.request_type: {"schema": _reference(operation.request)}}
+        body = {_JSON: {"schema": _reference(operation.request)}}
         described["requestBody"] = {"required": True, "content": body}
     return described
 
@@ -102,7 +102,7 @@ def _schemas() -> dict[str, Schema]:
     # A body holds these as text, once they have been checked.
     schemas["JsonSchema"]["properties"]["schema"] = schemas["Function"]["properties"]["parameters"] = _ANY_SCHEMA
     for operation in OPERATIONS.values():
-        if operation.request and operation.request_type == _JSON:
+        if operation.request:
             _allow_nulls(schemas[operation.request.__name__])
     return schemas
 

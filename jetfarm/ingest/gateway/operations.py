@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jetfarm.ingest.gateway import shapes
+from jetfarm.ingest.gateway.batches import shapes as batch_shapes
 from jetfarm.ingest.gateway.inference import IDEMPOTENCY_KEY_CHARS
 
 
@@ -11,8 +12,7 @@ class Operation(NamedTuple):
     name: str
     summary: str
     response: type | None = None  # as JSON
-    request: type | None = None
-    request_type: str = "application/json"
+    request: type | None = None  # unless the route describes it
     events: Sequence[type] = ()  # of a stream
     other_content: Sequence[str] = ()
     parameters: Sequence[Mapping[str, object]] = ()  # those that the route's signature does not show
@@ -64,6 +64,17 @@ OPERATIONS = {
     "POST /v1/jobs/{job_id}/cancel": Operation("cancelJob", "Cancel such a job", shapes.Job),
     "GET /v1/models": Operation("listModels", "List the models that the key may use", shapes.ModelList),
     "GET /v1/models/{model}": Operation("retrieveModel", "Describe a model", shapes.Model),
+    "POST /v1/files": Operation("createFile", "Upload a file", batch_shapes.File),
+    "GET /v1/files": Operation("listFiles", "List the tenant's files", batch_shapes.FileList),
+    "GET /v1/files/{file_id}": Operation("retrieveFile", "Describe a file", batch_shapes.File),
+    "GET /v1/files/{file_id}/content": Operation(
+        "downloadFile", "Download a file", other_content=["application/octet-stream"]
+    ),
+    "DELETE /v1/files/{file_id}": Operation("deleteFile", "Delete a file", batch_shapes.DeletedFile),
+    "POST /v1/batches": Operation("createBatch", "Run a file of requests", batch_shapes.Batch),
+    "GET /v1/batches": Operation("listBatches", "List the tenant's batches", batch_shapes.BatchList),
+    "GET /v1/batches/{batch_id}": Operation("retrieveBatch", "Describe a batch", batch_shapes.Batch),
+    "POST /v1/batches/{batch_id}/cancel": Operation("cancelBatch", "Cancel a batch", batch_shapes.Batch),
     "GET /v1/usage": Operation("retrieveUsage", "Add up the tenant's bills", shapes.UsageReport),
     "GET /healthz": _health("checkHealth", "Whether the process is alive"),
     "GET /readyz": _health("checkReadiness", "Whether it can serve"),

@@ -18,6 +18,7 @@ SILENCE_S = 60.0
 HELD_BYTES = 256 * 1024 * 1024  # of all the bodies that are being read
 
 _STRINGS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _SAME_BRACKETS = bytes.maketrans(b"{}", b"[]")
 _decode = msgspec.json.Decoder().decode
@@ -58,10 +59,10 @@ class JsonReader:
                     raise Refusal(503, "overloaded", "The gateway is reading too many large bodies.", retry_after_s=1)
         finally:
             self._held -= len(data)
-        return parse(bytes(data))
+        return parse(bytes(data), unicode_only=True)
 
 
-def parse(data: bytes) -> object:
+def parse(data: bytes, *, unicode_only: bool = False) -> object:
     if data.count(b"[") + data.count(b"{") > JSON_DEPTH or len(data) > JSON_VALUES:
         _check_shape(_STRINGS.sub(b"", data))
     try:
@@ -69,9 +70,28 @@ def parse(data: bytes) -> object:
     except (msgspec.DecodeError, UnicodeError) as error:
         cause = error
     try:  # NaN and halves of surrogate pairs: reading those lets the field be refused by name
-        return json.loads(data.decode())
+        value = json.loads(data.decode("utf-8-sig"))
     except ValueError:
         raise Refusal(400, "invalid_json", f"The body is not valid JSON: {cause}.") from None
+    if unicode_only and (path := _broken_text(value)) is not None:
+        param = path.removeprefix(".")[:200]
+        message = f"`{param or 'body'}` holds broken Unicode: half of a surrogate pair."
+        raise Refusal(400, "invalid_value", message, param=param or None)
+    return value
+
+
+def _broken_text(value: object) -> str | None:
+    """The path of the first text or name that cannot be UTF-8."""
+    if isinstance(value, str):
+        return "" if _SURROGATE.search(value) else None
+    if isinstance(value, dict):
+        for name, member in value.items():
+            if (path := "" if _SURROGATE.search(name) else _broken_text(member)) is not None:
+                return f".{name}{path}"
+    for index, member in enumerate(value if isinstance(value, list) else ()):
+        if (path := _broken_text(member)) is not None:
+            return f"[{index}]{path}"
+    return None
 
 
 def _check_shape(bare: bytes) -> None:
