@@ -45,6 +45,7 @@ def stream_configs(names: Subjects, settings: StreamSettings) -> list[dict[str, 
             "max_msg_size": 1024,
             "allow_direct": True,
         },
+        {"name": names.limits_stream, "subjects": [names.under("limit.*.*")], "max_msgs_per_subject": 1},
         {"name": names.dead_stream, "subjects": [names.under("dead.*")], "discard": "old"},
         {  # a receipt is older than its results, so it never outlasts them
             "name": names.receipts_stream,

@@ -18,8 +18,10 @@ def check(config: Config) -> None:
         Subjects(config.prefix)
     except BadInput as error:
         raise WrongSetting(("prefix",), f"cannot be used. {error}") from None
-    for tenant in config.tenants:
+    for tenant, settings in config.tenants.items():
         _check_name(("tenants", tenant), "tenant", tenant, limits.TENANT_BYTES)
+        if settings.budget_period and settings.budget is None:
+            raise WrongSetting(("tenants", tenant, "budget_period"), "limits nothing without a `budget`")
     for name, model in config.models.items():
         _check_model(name, model)
     for name, alias in config.aliases.items():

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from jetfarm.errors import BadInput
+from jetfarm.protocol.budgets import Budget, Period
 from jetfarm.protocol.money import NANOS, Price
 from jetfarm.protocol.subjects import DEFAULT_PREFIX
 
@@ -189,6 +190,15 @@ class TenantSettings(_Section, frozen=True):
     weight: Annotated[float, Meta(ge=0.001, le=1e6)] = 1.0
     local_only: bool = False  # for all of its jobs
     cache_s: Wait = 0.0  # how long the gateway may answer a deterministic request from its cache
+    requests_per_minute: Size | None = None
+    tokens_per_minute: Size | None = None
+    budget: Decimal | None = None  # in the currency of the prices
+    budget_period: Period | None = None  # with none, the budget is for all time
+
+    @property
+    def spending_limit(self) -> Budget | None:
+        return None if self.budget is None else Budget(int(self.budget * NANOS), self.budget_period)
+
     files_mb: Size = 2048
     batches: Annotated[int, Meta(ge=1, le=1000)] = 32  # that are unfinished
 
@@ -209,6 +219,11 @@ class Config(_Section, frozen=True):
         alias = self.aliases.get(name, AliasSettings())
         versions = [model for model, weight in alias.split.items() if weight] or [name]
         return list(dict.fromkeys((*versions, *alias.fallback)))
+
+    def price(self, name: str, served_model: str, priority: str) -> Price:
+        """An alias may have a price of its own, whatever serves it."""
+        settings = self.models.get(name if name in self.models and not self.is_model(name) else served_model)
+        return settings.price_at(priority) if settings else Price()
 
     def is_model(self, name: str) -> bool:
         """False for an alias that stands only for other names."""

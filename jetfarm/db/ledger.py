@@ -14,7 +14,7 @@ from jetfarm.broker.connection import Connection
 from jetfarm.broker.jetstream import Stored
 from jetfarm.broker.overview import LEDGER
 from jetfarm.config import Config
-from jetfarm.db import bills
+from jetfarm.db import accounts, bills
 from jetfarm.db.database import Database, DatabaseUnavailable
 from jetfarm.protocol.results import Result
 from jetfarm.protocol.subjects import key_of_result
@@ -47,6 +47,7 @@ class Ledger:
             billing = tasks.spawn(self._bill(stop))
             tasks.spawn(self._keep_alive())
             tasks.spawn(self._trim())
+            tasks.spawn(self._open_accounts())
             await stop.wait()
             if not (at_once and at_once.is_set()):
                 await asyncio.wait([billing], timeout=3 * consumers.PULL_S)
@@ -109,6 +110,10 @@ class Ledger:
         while True:
             await asyncio.sleep(self._settings.ack_wait_s / 4)
             await consumers.keep_alive(self._connection, (message.ack_subject for message in self._holding))
+
+    async def _open_accounts(self) -> None:
+        await self.started.wait()
+        await accounts.open_on_request(self._connection, self._db)
 
     async def _trim(self) -> None:
         await self.started.wait()

@@ -1,6 +1,7 @@
 """From a delivery to a job that a worker can run, or to the answer that it gets instead."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from jetfarm.broker import consumers, custody, jetstream, objects, results
@@ -11,6 +12,7 @@ from jetfarm.dispatcher.entry import Entry
 from jetfarm.dispatcher.measure import measure
 from jetfarm.errors import InvalidJob, QueueFull
 from jetfarm.protocol import jobs, limits
+from jetfarm.protocol.bounds import extent_of
 from jetfarm.protocol.features import features_of
 from jetfarm.protocol.fleet import Ticket
 from jetfarm.protocol.subjects import NO_MODEL, Lane, job_key, tenant_of
@@ -27,8 +29,9 @@ class Refusal:
 
 
 class Admission:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, has_budget: Callable[[str], bool]) -> None:
         self._connection = connection
+        self._has_budget = has_budget
         self._large = asyncio.Semaphore(LARGE_BODIES_AT_ONCE)
         self._scanned: dict[str, int] = {}
 
@@ -82,7 +85,9 @@ class Admission:
             ticket.body_ref = job.body_ref or await objects.put(
                 self._connection, lane.tenant, encoded, objects.HOLDER_WAIT_S
             )
-        return Entry(ticket, lane, measure(lane.tenant, body), features_of(body), job.session, job.local_only)
+        entry = Entry(ticket, lane, measure(lane.tenant, body), features_of(body), job.session, job.local_only)
+        entry.extent = extent_of(body) if self._has_budget(lane.tenant) else None
+        return entry
 
     async def _has_result(self, ticket: Ticket) -> bool:
         """If so the delivery is a repeat, which is settled here so that nothing is computed twice."""

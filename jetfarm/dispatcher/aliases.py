@@ -8,7 +8,7 @@ from jetfarm.dispatcher.entry import Entry
 from jetfarm.protocol.about import Served
 from jetfarm.protocol.fleet import Lease
 from jetfarm.protocol.money import Price
-from jetfarm.protocol.subjects import PRIORITIES, short_hash
+from jetfarm.protocol.subjects import short_hash
 
 
 class Aliases:
@@ -22,10 +22,7 @@ class Aliases:
             name: list(dict.fromkeys([*self._splits[name], *alias.fallback])) for name, alias in config.aliases.items()
         }
         self._groups = _connected(self.targets)
-        self._prices = {
-            name: {priority: settings.price_at(priority) for priority in PRIORITIES}
-            for name, settings in config.models.items()
-        }
+        self._prices: dict[tuple[str, str, str], Price] = {}
 
     def group(self, model: str) -> str:
         """Names that share workers are planned together, and by one dispatcher."""
@@ -44,10 +41,11 @@ class Aliases:
         return list(dict.fromkeys([*versions, *self._config.aliases[name].fallback]))
 
     def price(self, name: str, served_model: str, priority: str) -> Price:
-        """An alias may have a price of its own, whatever serves it."""
-        own = name in self._prices and not self._config.is_model(name)
-        prices = self._prices.get(name if own else served_model)
-        return prices[priority] if prices else Price()
+        if (price := self._prices.get((name, served_model, priority))) is None:
+            price = self._config.price(name, served_model, priority)
+            if name in self._config.models or name in self._splits:  # the others are any that a producer makes up
+                self._prices[name, served_model, priority] = price
+        return price
 
     def served(self, name: str, priority: str, leases: Sequence[Lease]) -> list[Served]:
         found = []

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from jetfarm.dispatcher.measure import Size
+from jetfarm.protocol.bounds import Extent
 from jetfarm.protocol.fleet import Ticket
 from jetfarm.protocol.subjects import PRIORITIES, Lane
 
@@ -22,6 +23,7 @@ class Entry:
     features: frozenset[str] = frozenset()
     session: str = ""
     local_only: bool = False
+    extent: Extent | None = None  # only if its tenant has a budget
     redelivered: bool = False  # it has had its turn once, so it goes to the front
     stays_inside: bool = False  # by its own wish or its tenant's
     urgency: int = field(init=False)

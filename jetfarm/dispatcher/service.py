@@ -15,11 +15,12 @@ from jetfarm.broker.connection import Connection, NoResponders
 from jetfarm.broker.jetstream import Stored
 from jetfarm.config import Config
 from jetfarm.dispatcher.admission import Admission, Refusal
+from jetfarm.dispatcher.budgets import Budgets
 from jetfarm.dispatcher.election import Election
 from jetfarm.dispatcher.feed import Feed
 from jetfarm.dispatcher.planner import CRASHES_ALONE, Planner
 from jetfarm.errors import BrokerUnavailable, InvalidJob, JetfarmError
-from jetfarm.protocol.about import About
+from jetfarm.protocol.about import About, Served
 from jetfarm.protocol.fleet import Batch, Fleet, Heartbeat, Holdings, Lease, Receipt, Ticket, summary
 from jetfarm.protocol.subjects import Lane, tenant_of
 from jetfarm.protocol.transcript import EXPIRED, Ending, failure
@@ -51,7 +52,6 @@ class Dispatcher:
         self.config_error = ""  # set by whoever finds that new settings cannot be read
         self._connection = connection
         self._config = config
-        self._admission = Admission(connection)
         self._cancels = Cancels(connection)
         self._election = Election(self.name)
         self._planner = Planner(config, self.name)
@@ -65,6 +65,8 @@ class Dispatcher:
         self._sweep_due = False
         self._changed = asyncio.Event()
         self._tasks = Tasks()
+        self._budgets = Budgets(connection, config, self._served, self._tasks)
+        self._admission = Admission(connection, self._budgets.binds)
 
     async def run(self, stop: asyncio.Event, at_once: asyncio.Event | None = None) -> None:
         """Serve until `stop`. Unless `at_once` is set by then, it first lets its open pulls run out."""
@@ -78,6 +80,7 @@ class Dispatcher:
         """Apply new aliases, prices, tenants and `[dispatcher]` settings."""
         self.config_error = ""
         self._planner.configure(config)
+        self._budgets.configure(config)
         self._changed.set()
 
     def fleet(self, after: str = "", most: int | None = None) -> Fleet:
@@ -103,6 +106,7 @@ class Dispatcher:
             await objects.declare_bucket(connection, stream, self._config.streams)
         if connection.old_cluster:
             log.warning("This NATS cluster is older than 2.11, and can lose jobs when a node fails. Upgrade it.")
+        self._budgets.start()
         self._tasks.spawn(self._cancels.follow(self._sweep))
         await self._cancels.loaded.wait()
         for listener in (
@@ -175,13 +179,15 @@ class Dispatcher:
     async def _tell_about(self, lane: Lane, reply: str) -> None:
         try:
             backlog = await jobs.backlog(self._connection, lane)
-            leases = [seat.lease for seat in self._planner.seats.values()]
-            served = self._planner.aliases.served(lane.model, lane.priority, leases)
-            await signals.announce(self._connection, reply, About(served, *backlog))
+            await signals.announce(self._connection, reply, About(self._served(lane), *backlog))
         except JetfarmError as error:  # the producer asks again
             log.debug("Cannot tell about the lane %s: %s", lane.tokens, error)
         finally:
             self._questions -= Counter([lane.tenant])
+
+    def _served(self, lane: Lane) -> list[Served]:
+        leases = [seat.lease for seat in self._planner.seats.values()]
+        return self._planner.aliases.served(lane.model, lane.priority, leases)
 
     def _is_tenants(self, lane: Lane, reply: str) -> bool:
         """Never publish just anywhere that a tenant says. `_R_` is the server's own way back to another account."""
@@ -253,6 +259,8 @@ class Dispatcher:
         entry = await self._admission.admit(lane, delivery)
         if entry is None:
             return
+        if not isinstance(entry, Refusal) and entry.extent and (ending := await self._budgets.reserve(entry)):
+            entry = Refusal(entry.ticket, ending)
         planner = self._planner
         if planner.has_twin(entry.ticket):
             await consumers.nak(self._connection, [delivery.ack_subject], TWIN_WAIT_S)
@@ -268,6 +276,7 @@ class Dispatcher:
     def _sweep(self) -> None:
         """End the waiting jobs that are cancelled or past their deadline."""
         self._sweep_due = False
+        self._budgets.sweep(self._cancels.verdict)
         for entry in self._planner.remove(lambda ticket: self._cancels.verdict(ticket) is not None):
             ending = self._cancels.verdict(entry.ticket) or EXPIRED
             self._hold(entry.lane, entry.ticket.ack_subject, self._end(entry.ticket, ending))
@@ -334,6 +343,7 @@ class Dispatcher:
             if self._fixed_since_ns is not None:
                 self._refuse_unservable(self._fixed_since_ns)
             self._sweep()
+            self._budgets.tick()
             for feed in self._feeds.values():
                 feed.tick()
             self._changed.set()

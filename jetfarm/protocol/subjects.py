@@ -109,6 +109,7 @@ class Subjects:
         self.cache_stream = f"{prefix}_CACHE"
         self.files_stream = f"{prefix}_FILES"
         self.records_stream = f"{prefix}_RECORDS"
+        self.limits_stream = f"{prefix}_LIMITS"
         self.horizon = f"{prefix}.horizon"
         self.dispatchers = f"{prefix}.dispatchers"
         self.leases = f"{prefix}.leases"
@@ -165,6 +166,16 @@ class Subjects:
 
     def cached(self, tenant: str, digest: str) -> str:
         return f"{self.prefix}.cached.{escape(tenant)}.{digest}"
+
+    def account(self, tenant: str) -> str:
+        return self.under("limit.account", escape(tenant))
+
+    def minute(self, tenant: str) -> str:
+        return self.under("limit.minute", escape(tenant))
+
+    def opening(self, tenant: str) -> str:
+        """Where a dispatcher asks the ledger to open an account."""
+        return self.under("opening", escape(tenant))
 
     def dead(self, tenant: str | None) -> str:
         return self.under("dead", "_unknown" if tenant is None else escape(tenant))

@@ -17,8 +17,10 @@ from jetfarm.ingest.bulk.plan import CHUNK, Due, Plan, Waiting
 from jetfarm.ingest.bulk.planned import Order
 from jetfarm.ingest.bulk.reuse import Reuse
 from jetfarm.ingest.bulk.tally import Tally, charge
+from jetfarm.protocol import budgets
 from jetfarm.protocol.about import About
 from jetfarm.protocol.bodies import parse_body
+from jetfarm.protocol.bounds import extent_of
 from jetfarm.protocol.money import money_text
 from jetfarm.protocol.results import Error
 from jetfarm.tasks import Tasks
@@ -60,6 +62,7 @@ class Exchange:
         self._publishing = False
         self._reserved_nanos = 0
         self._cancelled = False
+        self._over_budget = ""  # the farm's words, once it has refused a job for that
         self._first_failure = ""
         self._news = asyncio.Event()
         self._caught_up = asyncio.Event()
@@ -93,7 +96,12 @@ class Exchange:
         plan, tally = self._plan, self._tally
         if self._cancelled and not plan.waiting:
             raise RunStopped(f"The run {self._line.run} was cancelled. The same command resumes it.")
-        if self._cancelled or not plan.due:
+        if self._over_budget and not plan.waiting:
+            raise RunStopped(
+                f"Stopped with {tally.done:,} of {tally.rows:,} rows done. {self._over_budget} "
+                "The same command resumes the run, once the budget has room."
+            )
+        if self._cancelled or self._over_budget or not plan.due:
             return []
         succeeded = tally.done > tally.failed or self._terms.keep_going
         room = pace.room(
@@ -134,7 +142,7 @@ class Exchange:
     def _most_nanos(self, order: Order) -> int | None:
         about = self._line.about.get(order.model)
         try:
-            return None if about is None else pace.most_nanos(parse_body(order.kind, order.fields), about)
+            return None if about is None else extent_of(parse_body(order.kind, order.fields)).most_nanos(about.served)
         except InvalidJob:  # it will fail, free of charge
             return 0
 
@@ -214,11 +222,17 @@ class Exchange:
             if error.code == CANCELLED.code:
                 self._cancelled = True
                 return False
+            if error.code == budgets.EXCEEDED:
+                self._over_budget = self._over_budget or self._placed(entry, error)
+                return False
             tally.failed += entry.rows
             if not self._first_failure:
-                self._first_failure = f"{self._terms.place(*self._plan.first_row(entry.job))}: {error.message}"
+                self._first_failure = self._placed(entry, error)
         tally.done += entry.rows
         return True
+
+    def _placed(self, entry: Waiting, error: Error) -> str:
+        return f"{self._terms.place(*self._plan.first_row(entry.job))}: {error.message}"
 
     async def _watch(self) -> None:
         """A job is lost if its lane has moved past it and it has no result. Retention or a wiped broker does that."""

@@ -19,7 +19,7 @@ from jetfarm.ingest.gateway.services import Services
 from jetfarm.ingest.job import Job, JobFailed
 from jetfarm.ingest.openai_requests import Asked
 from jetfarm.ingest.posting import post
-from jetfarm.protocol import jobs, limits
+from jetfarm.protocol import budgets, jobs, limits
 from jetfarm.protocol.bodies import CompletionBody
 from jetfarm.protocol.money import Usage
 from jetfarm.protocol.results import Error, Result
@@ -90,6 +90,7 @@ class Call:
         except JobFailed as failed:
             result = failed.result
         self._unfinished.discard(job)
+        self._services.quotas.used(self.lane, self.keys[self.jobs.index(job)], result.usage.total_tokens)
         if self.caches:
             await self._services.cache.keep(result)
         if refusal := self.refusal_of(result):
@@ -103,6 +104,8 @@ class Call:
             error = Error(error.code, error.message)
         refusal = refusals.of_job(error, self.receipt.kind)
         refusal.headers |= self.headers
+        if error.code == budgets.EXCEEDED and not self.durable:
+            refusal.headers |= self._services.quotas.renewal(self.lane.tenant)
         return refusal
 
     async def results(self) -> list[Result]:
@@ -185,7 +188,8 @@ async def start(
     admitted = published = False
     try:
         hits = await _cached(services, call, asked, digests, cache_control)
-        claims = [Claim(key, part.body) for key, part in zip(call.keys, asked.parts, strict=True)]
+        costs = {part: hit.cost_nanos for part, hit in hits.items()}
+        claims = [Claim(key, asked.parts[part].body, costs.get(part)) for part, key in enumerate(call.keys)]
         call.headers |= await services.quotas.admit(call.lane, claims)
         admitted = True
         if durable and not await _store_receipt(services, call, name):

@@ -26,7 +26,7 @@ class Services:
 
     def __post_init__(self) -> None:
         self.publisher = Publisher(self.connection)
-        self.quotas = Quotas(self.connection, lambda: self.config)
+        self.quotas = Quotas(self.connection, lambda: self.config, lambda: self.lookout.fleet, self.tasks)
         self.lookout = Lookout(self.connection)
         self.cache = ResponseCache(self.connection)
         self.store = Store(self.connection)
