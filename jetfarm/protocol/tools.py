@@ -26,7 +26,7 @@ class JsonSchema(_Part, frozen=True):
     name: Name
     schema: str | None = None  # None is any object
     description: str | None = None
-    strict: bool | None = None  # the farm's own engines are always strict
+    strict: bool | None = None  # false passes over the keywords that no grammar can keep
 
 
 class ResponseFormat(_Part, frozen=True):
@@ -42,7 +42,7 @@ class Function(_Part, frozen=True):
     name: Name
     description: str | None = None
     parameters: str | None = None  # None takes no arguments
-    strict: bool | None = None
+    strict: bool | None = None  # true refuses the keywords that no grammar can keep
 
 
 class Tool(_Part, frozen=True):

@@ -1,4 +1,4 @@
-"""Parts one choice's text from its tool calls as it is written. The grammar has seen to it that they are well formed."""
+"""Parts one choice's text from its tool calls as it is written. The grammar sees that they are well formed."""
 
 import hashlib
 import re
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from jetfarm.protocol.bodies import ChatBody
 from jetfarm.protocol.results import ToolCall
+from jetfarm.protocol.transcript import calls_beyond
 from jetfarm.workers.engines.call_formats import Calls
 from jetfarm.workers.engines.detokenizer import start_of_partial
 
@@ -59,12 +60,10 @@ class CallReader:
             said, self._held, self._calling = said + self._held.rstrip(), "", True
         return said
 
-    def finish(self, cut: bool) -> str:
-        """What was held for a marker that never came. If the answer was cut off, half a marker is no text."""
+    def finish(self) -> str:
+        """What was held for a marker that never came."""
         held, self._held = self._held, ""
-        if self._calling:
-            return ""
-        return held[: start_of_partial(held, self._marker)] if cut else held
+        return "" if self._calling else held
 
     def take(self) -> list[ToolCall]:
         """At most one piece for each call."""
@@ -73,15 +72,11 @@ class CallReader:
 
     def owe(self, logged: Sequence[ToolCall]) -> bool:
         """After a replay, keep only what another worker had not reported. Returns whether its calls are these."""
-        read, self._pieces = self._pieces, self._pieces[len(logged) :]
-        if len(read) < len(logged):
-            return False
-        for ours, theirs in reversed(list(zip(read, logged, strict=False))):
-            if ours.name != theirs.name or not ours.arguments.startswith(theirs.arguments):
-                return False
-            if rest := ours.arguments[len(theirs.arguments) :]:
-                self._pieces.insert(0, ToolCall(ours.index, arguments=rest))
-        return True
+        read, self._pieces = self._pieces, calls_beyond(logged, self._pieces)
+        return len(read) >= len(logged) and all(
+            ours.name == theirs.name and ours.arguments.startswith(theirs.arguments)
+            for ours, theirs in zip(read, logged, strict=False)
+        )
 
     def _until_marker(self, text: str) -> tuple[str, str]:
         if self._anchored:

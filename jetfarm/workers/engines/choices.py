@@ -40,6 +40,7 @@ class ChoiceWriter:
         self._vocabulary = vocabulary
         self._end_tokens = end_tokens
         self._detokenizer = Detokenizer(vocabulary, body.stop_strings, opening=isinstance(body, ChatBody))
+        self._calls = calls
         self._reader = CallReader(index, body, calls) if calls and isinstance(body, ChatBody) else None
         # What has yet to be reported:
         self._tokens: list[int] = []
@@ -50,6 +51,10 @@ class ChoiceWriter:
     @property
     def tokens_left(self) -> int:
         return self._max_tokens - self.generated
+
+    def twin(self) -> "ChoiceWriter":
+        """One that has had no tokens yet."""
+        return ChoiceWriter(self._index, self._body, self._max_tokens, self._vocabulary, self._end_tokens, self._calls)
 
     def append(self, token: int, logprobs: Logprobs | None = None) -> None:
         self._tokens.append(token)
@@ -85,7 +90,7 @@ class ChoiceWriter:
     def finish(self, reason: FinishReason) -> None:
         text = self._detokenizer.finish()
         if self._reader:
-            text = self._reader.add(text) + self._reader.finish(cut=reason != "stop")
+            text = self._reader.add(text) + self._reader.finish()
             reason = "tool_calls" if reason == "stop" and self._reader.has_whole_calls else reason
         self.finish_reason = reason
         self._texts.append(text)

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from jetfarm.errors import InvalidJob
+from jetfarm.protocol import limits
 from jetfarm.protocol.bodies import ChatBody, Generation
 from jetfarm.protocol.tools import NO_PARAMETERS, Function
 from jetfarm.workers.engines.call_formats import MARKERS, THINKING, CallSyntax
@@ -13,38 +14,45 @@ from jetfarm.workers.engines.call_formats import MARKERS, THINKING, CallSyntax
 # One line, spaced as models write it. With free whitespace a model can pad for ever, and few tokens would be forced.
 # These replace any options that a schema brings, such as `lenient`, which would let invalid answers through.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Passes over the keywords that no grammar can keep: OpenAI, too, takes them in a schema that is not `strict`.
+_LENIENT = {"lenient": True, "coerce_one_of": True}
 _MARKER = re.compile(f"({'|'.join(map(re.escape, MARKERS))})")
 _OPENING_KEYWORDS = {"additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref"}
 
 
 def grammar_of(body: Generation, syntax: CallSyntax | None = None) -> str | None:
     """`syntax` is needed if the body has functions to call."""
+    wanted = body.response_format and body.response_format.json_schema
+    answer = body.answer_schema and _answer(body.answer_schema, strict=not wanted or wanted.strict is not False)
     if not body.callable_functions:
-        return body.answer_schema and _answer_grammar(body.answer_schema)
-    assert isinstance(body, ChatBody) and syntax
+        return answer and f"%llguidance {{}}\nstart: {answer}\n"
+    assert isinstance(body, ChatBody)
+    assert syntax
     form = syntax.format
     marker = _literal(form.marker, syntax)
     if body.must_call:
         starts, rules = [f"{marker}{'?' * form.bare} calls"], []
-    elif body.answer_schema:  # which may open with a brace itself
-        starts, rules = [f"{marker} calls", "answer"], [f"answer: {_json(json.loads(body.answer_schema))}"]
+    elif answer:  # which may open with a brace itself
+        starts, rules = [f"{marker} calls", "answer"], [f"answer: {answer}"]
     elif form.bare:
         starts, rules = [f"{marker}? calls", "TEXT"], ["TEXT: /[^{](?s:.*)/"]
     else:
         starts, rules = _text_or_calls(syntax)
-    more = f"({_literal(form.between, syntax)} call)*" if form.between and body.may_call_several else ""
+    more = ""
+    if form.between and body.may_call_several:  # no more than can be sent back in one message
+        more = f"({_literal(form.between, syntax)} call){{0,{limits.TOOLS - 1}}}"
     rules.append(f"calls: {_literal(form.lead, syntax)} call {more} {_literal(form.close, syntax)}")
     functions = body.callable_functions
     rules.append("call: " + " | ".join(f"call_{index}" for index in range(len(functions))))
     for index, function in enumerate(functions):
         rules.append(f'call_{index}: {json.dumps(form.head(function.name))} arguments_{index} "}}"')
-        rules.append(f"arguments_{index}: {_json(_arguments_schema(function))}")
+        rules.append(f"arguments_{index}: {_json(_arguments_schema(function), bool(function.strict))}")
     return "\n".join(["%llguidance {}", "start: " + " | ".join(starts), *rules, ""])
 
 
 @lru_cache(maxsize=16)  # a run's jobs share one
-def _answer_grammar(schema: str) -> str:
-    return f"%llguidance {{}}\nstart: {_json(json.loads(schema))}\n"
+def _answer(schema: str, strict: bool) -> str:
+    return _json(json.loads(schema), strict)
 
 
 def _text_or_calls(syntax: CallSyntax) -> tuple[list[str], list[str]]:
@@ -63,8 +71,8 @@ def _literal(text: str, syntax: CallSyntax) -> str:
     return " ".join(f"<[{syntax.tokens[each]}]>" if each in syntax.tokens else json.dumps(each) for each in pieces)
 
 
-def _json(schema: dict[str, Any]) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": _OPTIONS})
+def _json(schema: dict[str, Any], strict: bool) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": _OPTIONS if strict else _OPTIONS | _LENIENT})
 
 
 def _arguments_schema(function: Function) -> dict[str, Any]:

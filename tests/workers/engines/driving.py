@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from jetfarm.protocol.bodies import parse_body
-from jetfarm.protocol.results import Choice, Chunk, Echo
+from jetfarm.protocol.results import Choice, Chunk, Echo, ToolCall
 from jetfarm.workers.engines.interface import Engine, Output, Request
 
 _ids = itertools.count()
@@ -32,6 +32,13 @@ def join(chunks: Sequence[Chunk], index: int = 0) -> Choice:
         assert choice.finish_reason is None
         assert chunk.offset == len(choice.token_ids)
         choice.text += chunk.text
+        for piece in chunk.tool_calls:
+            if piece.id:
+                assert piece.index == len(choice.tool_calls)
+                choice.tool_calls.append(piece)
+            else:
+                begun = choice.tool_calls.pop()
+                choice.tool_calls.append(ToolCall(piece.index, begun.id, begun.name, begun.arguments + piece.arguments))
         choice.token_ids += chunk.token_ids
         choice.finish_reason = chunk.finish_reason
         if chunk.echo:

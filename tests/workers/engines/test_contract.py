@@ -1,10 +1,12 @@
 """What the worker may rely on from every engine, each on the kinds and features that it says it serves."""
 
 import contextlib
+import json
 import math
 import secrets
 from collections import Counter
 
+import jsonschema
 import pytest
 import torch
 import transformers
@@ -22,11 +24,23 @@ ON_VLLM = [pytest.param(name, marks=pytest.mark.vllm) for name in ("vllm", "upst
 HELLO = [{"role": "system", "content": "The answer is yes or no."}, {"role": "user", "content": "Is the dog lazy?"}]
 FOX = "The quick brown fox jumps over the lazy dog, and then the farm runs every job to its end. "
 ENDLESS = {"prompt": FOX, "max_tokens": 2000, "min_tokens": 2000, "temperature": 1}
+PET = {
+    "type": "object",
+    "properties": {"pet": {"enum": ["fox", "dog", "héron"]}, "lazy": {"type": "boolean"}},
+    "required": ["pet", "lazy"],
+    "additionalProperties": False,
+}
+AS_PET = {"response_format": {"type": "json_schema", "json_schema": {"name": "pet", "schema": PET, "strict": True}}}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": PET, "strict": True}} for name in ("feed", "walk")
+]
+WALK = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "walk"}}}
 
 
 @contextlib.contextmanager
 def forwarding(model):
-    with vllm_server(model, "--generation-config=auto") as server, pytest.MonkeyPatch.context() as patch:
+    flags = ["--generation-config=auto", "--enable-auto-tool-choice", "--tool-call-parser=hermes"]
+    with vllm_server(model, *flags) as server, pytest.MonkeyPatch.context() as patch:
         patch.setenv("CONTRACT_KEY", server.key)
         settings = ProviderSettings(url=server.url, key_env="CONTRACT_KEY")
         with contextlib.closing(UpstreamEngine(model, settings)) as engine:
@@ -394,3 +408,59 @@ async def test_an_embedder_refuses_what_it_cannot_do(embedder):
         "invalid_job",
         "unsupported_kind",
     ]
+
+
+@pytest.fixture
+def terse(reference):
+    """A provider's grammar allows any whitespace, and a random model would fill its answer with that."""
+    blanks = [token for token in range(len(reference.tokenizer)) if reference.tokenizer.decode([token]).isspace()]
+    return {"messages": HELLO, "max_tokens": 160, "logit_bias": dict.fromkeys(blanks, -100)}
+
+
+async def test_every_choice_meets_its_schema_and_a_neighbour_is_left_free(engine, terse):
+    shaped, free = await run(engine, request(**terse, **AS_PET, n=4, temperature=1), request(prompt=FOX, max_tokens=4))
+    assert shaped.last.error is None
+    for choice in (join(shaped.chunks, index) for index in range(4)):
+        assert choice.finish_reason == "stop"
+        jsonschema.validate(json.loads(choice.text), PET)
+    assert not free.choice.text.startswith("{")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_named_function_is_called_once_with_arguments_that_meet_its_schema(stream, engine, terse):
+    choice = (await ask(engine, **terse, **WALK, parallel_tool_calls=False, stream=stream)).choice
+    [call] = choice.tool_calls
+    assert (choice.text, choice.finish_reason, call.name) == ("", "tool_calls", "walk")
+    jsonschema.validate(json.loads(call.arguments), PET)
+
+    made = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+    turns = [{"role": "assistant", "tool_calls": [made]}, {"role": "tool", "tool_call_id": call.id, "content": "Done"}]
+    choice = (await ask(engine, messages=HELLO + turns, tools=TOOLS, tool_choice="none", max_tokens=4)).choice
+    assert (choice.tool_calls, choice.finish_reason) == ([], "length")
+
+
+@pytest.mark.parametrize("asked", [AS_PET, WALK], ids=["schema", "tool"])
+async def test_a_structured_stream_is_continued_to_the_same_answer(asked, engine, terse):
+    if not tells_tokens(engine):
+        pytest.skip("a provider cannot continue a stream")
+    whole = await ask(engine, **terse, **asked, stream=True)
+    for count in {1, len(whole.chunks) // 2, len(whole.chunks) - 1} - {0, len(whole.chunks)}:
+        rest = await ask(engine, **terse, **asked, stream=True, resume=[join(whole.chunks[:count])])
+        assert rest.last.error is None
+        assert join(whole.chunks[:count] + rest.chunks) == whole.choice
+
+
+async def test_a_log_that_breaks_the_schema_and_a_schema_that_no_grammar_keeps_each_fail_alone(engine, reference):
+    if not tells_tokens(engine):
+        pytest.skip("a provider judges schemas for itself")
+    unique = {"type": "json_schema", "json_schema": {"name": "it", "schema": {"type": "array", "uniqueItems": True}}}
+    foreign, refused, good = await run(
+        engine,
+        request(messages=HELLO, **AS_PET, resume=[Choice(0, "fox", reference.tokenizer.encode("fox"))]),
+        request(messages=HELLO, response_format=unique),
+        request(messages=HELLO, **AS_PET),
+    )
+    assert (foreign.last.error.code, refused.last.error.code) == ("interrupted", "invalid_job")
+    assert "`response_format`" in refused.last.error.message
+    assert "uniqueItems" in refused.last.error.message
+    jsonschema.validate(json.loads(good.choice.text), PET)

@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Callable, Collection
 from itertools import takewhile
 
-from jetfarm.protocol.bodies import ChatBody, CompletionBody, Generation
+from jetfarm.protocol.bodies import CompletionBody, Generation
 from jetfarm.workers.engines.choices import MISMATCHED_LOG, ChoiceWriter, Logprobs
-from jetfarm.workers.engines.detokenizer import Detokenizer, Vocabulary
+from jetfarm.workers.engines.detokenizer import Vocabulary
 from jetfarm.workers.engines.interface import Output, Request
 from jetfarm.workers.engines.prompts import Prompt
 from jetfarm.workers.engines.torch.echo import OwedEcho
@@ -35,13 +35,13 @@ class GenerationJob(Job):
         for index in range(body.n):
             earlier = logged.get(index)
             if earlier is None or earlier.finish_reason is None:
-                writer = ChoiceWriter(index, body, prompt.max_tokens, vocabulary, end_tokens)
+                writer = ChoiceWriter(index, body, prompt.max_tokens, vocabulary, end_tokens, prompt.calls)
                 self._writers.append(writer)
                 if earlier is not None and not writer.replay(earlier):
                     self.error = MISMATCHED_LOG
                 if not writer.finish_reason and self.max_tokens:
                     tokens = prompt.tokens + earlier.token_ids if earlier else prompt.tokens
-                    self.sequences.append(Answer(self, request, index, tokens, writer, vocabulary))
+                    self.sequences.append(Answer(self, request, index, tokens, writer))
         self.unfinished = len(self.sequences)
 
     def follow(self, new_guide: Callable[[], Guide]) -> None:
@@ -73,7 +73,6 @@ class Answer(Sequence):
         index: int,
         tokens: list[int],
         writer: ChoiceWriter,
-        vocabulary: Vocabulary,
     ) -> None:
         super().__init__(request.tenant, request.priority, tokens, len(tokens) - 1, job.max_tokens)
         settings, body = job.settings, job.settings.body
@@ -89,9 +88,9 @@ class Answer(Sequence):
         self._logprobs: deque[Logprobs] | None = None if settings.alternatives is None else deque()  # not written yet
         self._text = None  # its own reading of the text, since a stop string must end it in that very step
         if body.stop_strings:
-            self._text = Detokenizer(vocabulary, body.stop_strings, opening=isinstance(body, ChatBody))
+            self._text = writer.twin()
             for token in tokens[settings.prompt_tokens :]:
-                self._text.add(token, may_stop=False)
+                self._text.append(token)
 
     @property
     def tokens_left(self) -> int:
@@ -134,8 +133,8 @@ class Answer(Sequence):
         generated = len(self.tokens) - settings.prompt_tokens
         self.finished = token in settings.end_tokens or generated >= self.job.max_tokens
         if self._text and not self.finished:
-            self._text.add(token, generated > settings.body.min_tokens)
-            self.finished = self._text.stopped
+            self._text.append(token)
+            self.finished = self._text.finish_reason is not None
 
     def write(self, length: int) -> None:
         """Bring the writer up to the first `length` tokens."""

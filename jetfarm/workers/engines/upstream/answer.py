@@ -6,16 +6,17 @@ from collections.abc import Iterator, Sequence
 from jetfarm.protocol import limits
 from jetfarm.protocol.bodies import ChatBody, CompletionBody
 from jetfarm.protocol.money import Usage
-from jetfarm.protocol.results import Chunk, FinishReason, TokenLogprob
+from jetfarm.protocol.results import Chunk, Echo, FinishReason, TokenLogprob
 from jetfarm.workers.engines.upstream import payloads, wire
 from jetfarm.workers.engines.upstream.dialects import VLLM, Profile
 from jetfarm.workers.engines.upstream.endpoint import too_large
 from jetfarm.workers.engines.upstream.faults import Blame, Fault, from_event
+from jetfarm.workers.engines.upstream.tool_calls import ToolCalls, is_json
 
 NO_TOKEN_ID = -1
 _LOGPROB_BYTES = 48
 _REASONS: dict[str, FinishReason] = {
-    **dict.fromkeys(("stop", "eos", "eos_token", "end_turn", "stop_sequence"), "stop"),
+    **dict.fromkeys(("stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls", "tool_use"), "stop"),
     **dict.fromkeys(("length", "max_tokens", "model_length", "model_context_window_exceeded"), "length"),
 }
 
@@ -27,6 +28,8 @@ class _Choice:
         self.closed = False
         self.texts: list[str] = []
         self.logprobs: list[TokenLogprob] = []
+        self.calls = ToolCalls()
+        self.said: list[str] = []  # all of its text, where that must be JSON
         self.counted = 0  # its tokens so far, from a server that tells
         self._stops = stops
         self._held = ""  # may be the start of a stop string
@@ -59,6 +62,8 @@ class Answer:
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
         self._pieces = self._text_bytes = self._logprobs = 0
         self._refusal = ""
+        self._echo: Echo | None = None  # until it has been taken
+        self._cached_before: int | None = None
 
     @property
     def finished(self) -> bool:
@@ -76,7 +81,30 @@ class Answer:
         if not completion:
             completion = max(self._pieces, math.ceil(self._text_bytes / payloads.BYTES_PER_TOKEN))
             completion = min(completion, self._body.n * (self._body.token_limit or completion))
-        return Usage(self._prompt_tokens, self._cached_tokens, completion)
+        cached = self._cached_tokens if self._cached_before is None else self._cached_before
+        return Usage(self._prompt_tokens, min(cached, self._prompt_tokens), completion)
+
+    def take_echo(self, body: CompletionBody, event: wire.Event | None) -> None:
+        """From a request for the prompt alone, if one was needed. Raises Fault."""
+        if event is None:
+            self._echo = Echo(str(body.prompt))
+            return
+        told = event.choices[0] if event.choices else wire.Choice()
+        logprobs = None
+        if body.logprobs is not None:
+            if not isinstance(told.logprobs, wire.Logprobs) or not told.logprobs.tokens:
+                raise Fault(Blame.JOB, "The provider ignored `echo`. Leave it out", "unsupported_feature")
+            logprobs = [TokenLogprob(NO_TOKEN_ID, told.logprobs.tokens[0], 0.0)]
+            logprobs += _logprobs(told.logprobs, body.logprobs, first=1)
+        self._echo = Echo(body.prompt if isinstance(body.prompt, str) else told.text or "", logprobs)
+        self._prompt_tokens = payloads.guess_prompt_tokens(body)
+        if event.usage:
+            self._count(event.usage, [])
+        # vLLM counts a token that it had to sample. And the answer's own request will find this one's cache.
+        self._completion_tokens, self._cached_before = 0, self._cached_tokens
+        if not body.token_limit:
+            for choice in self._choices:
+                choice.finish("length")
 
     def take(self, event: wire.Event) -> None:
         """Raises Fault."""
@@ -111,9 +139,11 @@ class Answer:
         chunks = []
         for index, choice in enumerate(self._choices):
             text = "".join(choice.texts)
-            if not choice.closed and (text or choice.logprobs or choice.finish_reason):
+            calls = choice.calls.take(ended=choice.finish_reason is not None)
+            if not choice.closed and (text or calls or choice.logprobs or choice.finish_reason):
+                echo, self._echo = (None, self._echo) if index else (self._echo, None)
                 logprobs = None if self._body.alternatives is None else choice.logprobs
-                chunks.append(Chunk(index, 0, [], text, choice.finish_reason, logprobs))
+                chunks.append(Chunk(index, 0, [], text, choice.finish_reason, logprobs, calls, echo))
                 choice.texts, choice.logprobs, choice.closed = [], [], choice.finish_reason is not None
         return chunks
 
@@ -133,7 +163,7 @@ class Answer:
     def _check_room(self) -> None:
         """Some servers lower `max_tokens` to fit the context, and do not say so."""
         context, wanted = self._profile.context_tokens, self._body.token_limit
-        harmless = all(choice.finish_reason == "stop" for choice in self._choices)
+        harmless = all(choice.finish_reason in ("stop", "tool_calls") for choice in self._choices)
         if context and wanted and self._prompt_tokens + wanted > context and not harmless:
             raise Fault(
                 Blame.JOB,
@@ -145,7 +175,10 @@ class Answer:
     def _add(self, choice: _Choice, news: wire.Choice) -> None:
         delta = news.delta or news.message or wire.Delta(news.text)
         text = delta.content or ""
-        if paid := text + (delta.reasoning or delta.reasoning_content or ""):
+        called = "".join(
+            f"{each.function.name or ''}{each.function.arguments or ''}" for each in delta.tool_calls or ()
+        )
+        if paid := text + called + (delta.reasoning or delta.reasoning_content or ""):
             self._pieces += 1
             self._text_bytes += len(paid.encode())
         self._refusal = (self._refusal + (delta.refusal or ""))[: limits.ERROR_CHARS]
@@ -157,20 +190,39 @@ class Answer:
                 choice.logprobs += entries
                 self._logprobs += len(entries) * (1 + count)
             choice.add(text)
+            if self._body.answer_schema:
+                choice.said.append(text)
+            for piece in delta.tool_calls or ():
+                choice.calls.add(piece, whole=news.delta is None)
         if reason := news.finish_reason:
             if self._refusal or reason in ("content_filter", "refusal"):
                 raise self._refused()
             if reason not in _REASONS:
                 raise Fault(Blame.UNKNOWN, f"an answer that ended for the reason {reason!r}")
-            choice.finish(_REASONS[reason])
+            ended = _REASONS[reason] == "stop" and choice.finish_reason is None
+            choice.finish(self._ending(choice) if ended else _REASONS[reason])
             choice.cut = False
+
+    def _ending(self, choice: _Choice) -> FinishReason:
+        """Of a choice that the model ended. Providers say `stop` for a call that was forced, and ignore parameters."""
+        body, ignored = self._body, None
+        if choice.calls:
+            choice.calls.finish()
+            return "tool_calls"
+        if isinstance(body, ChatBody) and body.must_call:
+            ignored = "tool_choice"
+        elif body.answer_schema and not is_json("".join(choice.said)):
+            ignored = "response_format"
+        if ignored and not body.stop_strings:
+            raise Fault(Blame.JOB, f"The provider ignored `{ignored}`. Use another model", "unsupported_feature")
+        return "stop"
 
     def _refused(self) -> Fault:
         cause = f"The model refused: {self._refusal}" if self._refusal else "The provider's filter stopped the answer."
         return Fault(Blame.JOB, cause, "content_filtered")
 
 
-def _logprobs(told: wire.Logprobs | float | None, count: int) -> Iterator[TokenLogprob]:
+def _logprobs(told: wire.Logprobs | float | None, count: int, first: int = 0) -> Iterator[TokenLogprob]:
     def entry(token: str, logprob: float, others: list[tuple[str, float]]) -> TokenLogprob:
         top = sorted(others, key=lambda other: -other[1])[:count]
         return TokenLogprob(NO_TOKEN_ID, token, logprob, [TokenLogprob(NO_TOKEN_ID, *other) for other in top])
@@ -181,6 +233,6 @@ def _logprobs(told: wire.Logprobs | float | None, count: int) -> Iterator[TokenL
         yield entry(each.token, each.logprob, [(other.token, other.logprob) for other in each.top_logprobs or ()])
     tokens = told.tokens or []
     tops = told.top_logprobs or [None] * len(tokens)
-    for token, logprob, top in zip(tokens, told.token_logprobs or (), tops, strict=False):
+    for token, logprob, top in list(zip(tokens, told.token_logprobs or (), tops, strict=False))[first:]:
         if logprob is not None:
             yield entry(token, logprob, list((top or {}).items()))

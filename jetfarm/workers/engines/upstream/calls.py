@@ -55,6 +55,15 @@ class Call:
         answer = self.answer = Answer(self._profile, body)
         dialect, habits = self._profile.dialect, self._habits
 
+        if isinstance(body, CompletionBody) and body.echo:
+            recited = None
+            if payloads.needs_recital(body):
+                recital = payloads.recital(self._profile, self._tenant, body)
+                recited = await endpoint.post(payloads.PATHS["completion"], recital, wire.Event)
+            answer.take_echo(body, recited)
+            if not body.token_limit:
+                return
+
         def take(event: wire.Event) -> bool:
             answer.take(event)
             if on_news:

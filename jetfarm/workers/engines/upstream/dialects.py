@@ -8,6 +8,7 @@ from jetfarm.protocol.features import FORWARDABLE
 
 _PENALTIES = {"presence_penalty", "frequency_penalty"}
 _FILTERS = {"top_k", "min_p", "repetition_penalty"}
+_SHAPES = {"response_format", "tools"}
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0}
 
 
@@ -44,7 +45,7 @@ ANTHROPIC = Dialect(
     "anthropic",
     hosts=("api.anthropic.com",),
     kinds=("chat",),
-    features=frozenset(),
+    features=frozenset({"tools"}),
     defaults={},  # its models refuse `temperature` and `top_p` together
     most_stops=limits.STOP_STRINGS,
     blank_stops=False,
@@ -53,20 +54,22 @@ GROQ = Dialect(
     "groq",
     hosts=("api.groq.com",),
     kinds=("chat",),
-    features=frozenset({"late_system", "high_temperature", "seed"}),
+    features=frozenset({"late_system", "high_temperature", "seed", *_SHAPES}),
     chat_limit="max_completion_tokens",
     lists_every_model=True,
 )
 TOGETHER = Dialect(
     "together",
     hosts=("api.together.xyz", "api.together.ai"),
-    features=frozenset({"late_system", "n", *_PENALTIES, *_FILTERS}),
+    features=frozenset({"late_system", "n", *_PENALTIES, *_FILTERS, *_SHAPES}),
     defaults={**_NEUTRAL, "repetition_penalty": 1.0},
 )
 FIREWORKS = Dialect(
     "fireworks",
     hosts=("api.fireworks.ai",),
-    features=frozenset({"late_system", "n", "seed", "logit_bias", "high_temperature", *_PENALTIES, *_FILTERS}),
+    features=frozenset(
+        {"late_system", "n", "seed", "logit_bias", "high_temperature", *_PENALTIES, *_FILTERS, *_SHAPES}
+    ),
     # Left alone, it lowers `max_tokens` to fit the context.
     defaults={**_NEUTRAL, "top_k": 0, "context_length_exceeded_behavior": "error"},
     cache_field="prompt_cache_isolation_key",

@@ -1,7 +1,10 @@
 """A job's body as a provider's request."""
 
 import hashlib
+import json
 import math
+
+import msgspec
 
 from jetfarm.protocol import limits
 from jetfarm.protocol.bodies import Body, ChatBody, CompletionBody, EmbedBody, Generation, Message, ScoreBody, prompt_of
@@ -40,8 +43,16 @@ def generation(profile: Profile, tenant: str, body: ChatBody | CompletionBody) -
         payload["logit_bias"] = body.logit_bias
     if stops := sent_stops(dialect, body):
         payload["stop"] = stops
+    if body.response_format and body.answer_schema:
+        payload["response_format"] = _with_schema(body.response_format, "json_schema", "schema")
     if isinstance(body, ChatBody):
         payload["messages"] = [message_fields(dialect, message) for message in body.messages]
+        if body.tools:
+            payload["tools"] = [_with_schema(tool, "function", "parameters") for tool in body.tools]
+            if body.tool_choice != "auto":
+                payload["tool_choice"] = msgspec.to_builtins(body.tool_choice)
+            if not body.parallel_tool_calls:
+                payload["parallel_tool_calls"] = False
         if body.token_limit:
             payload[dialect.chat_limit] = body.token_limit
         if body.logprobs:
@@ -60,6 +71,26 @@ def generation(profile: Profile, tenant: str, body: ChatBody | CompletionBody) -
     if isinstance(body, ChatBody) or dialect is not OPENAI:  # OpenAI's completions have no cache key
         payload |= tenancy(dialect, tenant)
     return payload
+
+
+def _with_schema(part: msgspec.Struct, holder: str, name: str) -> dict[str, object]:
+    """A body holds its schemas as text."""
+    fields = msgspec.to_builtins(part)
+    if name in fields.get(holder, ()):
+        fields[holder][name] = json.loads(fields[holder][name])
+    return dict(fields)
+
+
+def needs_recital(body: Body) -> bool:
+    """Whether `echo` takes a request of its own. In one answer, nothing tells where the prompt's text ends."""
+    if not isinstance(body, CompletionBody) or not body.echo:
+        return False
+    return body.logprobs is not None or not body.token_limit or not isinstance(body.prompt, str)
+
+
+def recital(profile: Profile, tenant: str, body: CompletionBody) -> dict[str, object]:
+    alone = CompletionBody(prompt=body.prompt, logprobs=body.logprobs, echo=True, max_tokens=0)
+    return generation(profile, tenant, alone) | {"echo": True}
 
 
 def embedding(profile: Profile, tenant: str, body: EmbedBody) -> dict[str, object]:
@@ -82,9 +113,10 @@ def sent_stops(dialect: Dialect, body: Generation) -> list[str]:
     return [stop for stop in body.stop_strings if dialect.blank_stops or stop.strip()][: dialect.most_stops]
 
 
-def message_fields(dialect: Dialect, message: Message) -> dict[str, str]:
+def message_fields(dialect: Dialect, message: Message) -> dict[str, object]:
     role = "system" if message.role == "developer" and not dialect.developer_role else message.role
-    return {"role": role, "content": message.text} | ({"name": message.name} if message.name else {})
+    more = {name: given for name in ("name", "tool_calls", "tool_call_id") if (given := getattr(message, name))}
+    return {"role": role, "content": None if message.content is None else message.said, **msgspec.to_builtins(more)}
 
 
 def guess_tokens(text: str | list[int]) -> int:
@@ -104,8 +136,6 @@ def guess_prompt_tokens(body: Body) -> int:
 
 
 def guess_answer_tokens(body: Body) -> int:
-    return (
-        0
-        if not isinstance(body, Generation)
-        else body.n * (OPEN_ENDED_TOKENS if body.token_limit is None else body.token_limit)
-    )
+    if not isinstance(body, Generation):
+        return 0
+    return body.n * (OPEN_ENDED_TOKENS if body.token_limit is None else body.token_limit)

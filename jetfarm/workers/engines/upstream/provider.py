@@ -75,7 +75,8 @@ class Provider:
     async def turn(self, priority: int, order: int, body: Body, call: Call) -> AsyncIterator[Endpoint]:
         """Wait until the job may be sent, and hold its slot meanwhile. Raises Fault."""
         tokens = payloads.guess_prompt_tokens(body) + payloads.guess_answer_tokens(body)
-        turn = Turn(priority, order, tokens, scoring.requests_for(body) if isinstance(body, ScoreBody) else 1)
+        requests = scoring.requests_for(body) if isinstance(body, ScoreBody) else 1 + payloads.needs_recital(body)
+        turn = Turn(priority, order, tokens, requests)
         limit_s = min(self._settings.timeout_s, PROBE_S if priority == PROBE else math.inf)
         admitted = self._turns[turn] = asyncio.Event()
         self._pacer.enqueue(turn)

@@ -35,8 +35,20 @@ class Logprobs(msgspec.Struct):
     top_logprobs: list[dict[str, float] | None] | None = None
 
 
+class Function(msgspec.Struct, frozen=True):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class ToolCall(msgspec.Struct):
+    index: int | None = None
+    id: str | None = None
+    function: Function = Function()
+
+
 class Delta(msgspec.Struct):
     content: str | None = None
+    tool_calls: list[ToolCall] | None = None
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None

@@ -25,6 +25,7 @@ _FIXED: Mapping[str, tuple[object, str]] = {
 _REFUSED = {
     "model": "Name the model with --model, or with `source` in the config file",
     "scheduler_cls": "jetfarm brings a scheduler of its own",
+    "structured_outputs_config": "jetfarm writes the grammars, for the guidance backend",
     "kv_sharing_fast_prefill": "It makes scores wrong",
 }
 
@@ -42,8 +43,8 @@ def settings(options: EngineOptions, cpu: Cpu | None) -> dict[str, object]:
     """vLLM's settings by name: our defaults, then the options, then the arguments that pass through."""
     given = {name.lstrip("-").replace("-", "_"): value for name, value in options.arguments.items()}
     for name, value in given.items():
-        if name in _REFUSED:
-            raise Misconfigured(f"The engine argument `{name}` cannot be set. {_REFUSED[name]}.")
+        if cause := _REFUSED.get(name.partition(".")[0]):
+            raise Misconfigured(f"The engine argument `{name}` cannot be set. {cause}.")
         if name in _FIXED and value != _FIXED[name][0]:
             raise Misconfigured(f"The engine argument `{name}` cannot be changed, as {_FIXED[name][1]}. Leave it out.")
     # A length of -1 is the model's own, or as much of it as the KV cache holds.

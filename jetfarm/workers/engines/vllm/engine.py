@@ -24,6 +24,7 @@ from jetfarm.workers.engines.interface import Capacity, EngineFailed, EngineOpti
 from jetfarm.workers.engines.outbox import Outbox
 from jetfarm.workers.engines.prompts import PromptBuilder
 from jetfarm.workers.engines.vllm import launch
+from jetfarm.workers.engines.vllm.echo import EchoJob
 from jetfarm.workers.engines.vllm.jobs import EmbedJob, GenerationJob, Job, ScoreJob
 
 log = logging.getLogger(__name__)
@@ -151,6 +152,8 @@ class VllmEngine:
         for choice in request.resume:
             builder.check_tokens(choice.token_ids, "The stream to resume")
         prompt = builder.generation(request.tenant, body)
+        if isinstance(body, CompletionBody) and body.echo and not any(choice.echo for choice in request.resume):
+            return EchoJob(request, body, prompt, self._vocabulary, self._started.end_tokens)
         return GenerationJob(request, body, prompt, self._vocabulary, self._started.end_tokens)
 
 

@@ -14,6 +14,7 @@ from jetfarm.workers.engines.interface import Output, Request
 from jetfarm.workers.engines.prompts import Prompt, ScorePrompt
 
 CONTEXT_TOKENS = "jetfarm_context_tokens"  # tells our scheduler where a score's context ends
+ANSWERED_TOKENS = "jetfarm_answered_tokens"  # tells it how many of a prompt's last tokens are an earlier answer
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,7 @@ class Sequence:
     index: int  # of the choice or the input
     tokens: list[int]
     parameters: dict[str, object]  # of vLLM's SamplingParams, or its PoolingParams
+    grammar: str | None = None
 
 
 @dataclass(slots=True)
@@ -31,6 +33,7 @@ class News:
     cached_tokens: int | None = None  # in its first news
     logprobs: list[Logprobs] = field(default_factory=list)  # for each token, if they were asked for
     prompt_logprobs: list[float] = field(default_factory=list)  # only those beyond the cache hit are meaningful
+    prompt_tops: list[list[tuple[int, float]]] = field(default_factory=list)  # beside those, if they were asked for
     vector: list[float] | None = None
 
 
@@ -40,6 +43,7 @@ class Job(ABC):
         self.unfinished = sequences
         self.busy_s = 0.0
         self.error: Error | None = None
+        self.shaped_by = ""  # the parameter that gave it a grammar
         self._prompt_tokens = prompt_tokens
         self._cached_tokens: int | None = None  # None until it has run
 
@@ -58,6 +62,15 @@ class Job(ABC):
         ended = self._take(index, news)
         self.unfinished -= ended
         return ended
+
+    def fail(self) -> None:
+        """vLLM has ended a sequence with an error, and tells no more than that."""
+        if self.shaped_by and self.request.resume:
+            self.error = Error("interrupted", "The job's worker was lost, and vLLM could not continue it.", True)
+        elif self.shaped_by:
+            self.error = Error("engine_error", f"vLLM could not follow the schema in `{self.shaped_by}`. Simplify it.")
+        else:
+            self.error = Error("engine_error", "vLLM ended the job early, with the reason `error`.")
 
     def report(self, aborted: bool = False) -> Output:
         """The news since the last report."""
@@ -95,13 +108,17 @@ class GenerationJob(Job):
         super().__init__(request, len(prompt.tokens), 0)
         self._body = body
         self._prompt = prompt.tokens
+        self._grammar = prompt.grammar
+        if prompt.grammar:
+            self.shaped_by = "tools" if prompt.calls else "response_format"
         self._end_tokens = end_tokens
         self._logged = {choice.index: choice for choice in request.resume}
         self._writers: dict[int, ChoiceWriter] = {}
         for index in range(body.n):
             earlier = self._logged.get(index)
             if earlier is None or earlier.finish_reason is None:
-                writer = self._writers[index] = ChoiceWriter(index, body, prompt.max_tokens, vocabulary, end_tokens)
+                writer = ChoiceWriter(index, body, prompt.max_tokens, vocabulary, end_tokens, prompt.calls)
+                self._writers[index] = writer
                 if earlier is not None and not writer.replay(earlier):
                     self.error = MISMATCHED_LOG
                 elif writer.generated and not writer.finish_reason:
@@ -112,7 +129,7 @@ class GenerationJob(Job):
         for index, writer in self._writers.items():
             if not writer.finish_reason:
                 earlier = self._logged[index].token_ids if index in self._logged else []
-                yield Sequence(index, self._prompt + earlier, self._parameters(index, writer))
+                yield Sequence(index, self._prompt + earlier, self._parameters(index, writer), self._grammar)
 
     def _parameters(self, index: int, writer: ChoiceWriter) -> dict[str, object]:
         body = self._body
@@ -131,6 +148,7 @@ class GenerationJob(Job):
             "logprobs": body.alternatives,
             "ignore_eos": True,
             "stop_token_ids": list(self._end_tokens),
+            "extra_args": {ANSWERED_TOKENS: writer.generated} if self._grammar else None,
         }
 
     def _take(self, index: int, news: News) -> bool:

@@ -148,6 +148,8 @@ def _configure(options: EngineOptions, cpu: arguments.Cpu | None) -> Any:
     config = AsyncEngineArgs.from_cli_args(parsed).create_engine_config(UsageContext.LLM_CLASS)
     name = "AsyncFarmScheduler" if config.scheduler_config.async_scheduling else "FarmScheduler"
     config.scheduler_config.scheduler_cls = f"{_SCHEDULERS}.{name}"
+    config.structured_outputs_config.backend = "guidance"
+    config.structured_outputs_config.enable_in_reasoning = True  # a reasoning parser would hold the grammar back
     model = config.model_config
     if model.runner_type != "generate" and model.convert_type == "classify":
         raise Misconfigured(f"{options.model} is a classifier. Give a model that generates or embeds.")
@@ -220,6 +222,8 @@ def _capacity(config: Any) -> Capacity:
         kinds, lacking = ("chat", "completion", "score"), {"dimensions"}
         if config.speculative_config:
             lacking |= {"min_p", "logit_bias"}
+        if model.skip_tokenizer_init:
+            lacking |= {"response_format", "tools"}
         features = FEATURES - lacking
     else:
         kinds, features = ("embed",), frozenset({"token_ids", "truncate", *["dimensions"] * model.is_matryoshka})

@@ -1,4 +1,4 @@
-"""Two additions to vLLM's scheduler. They run in its engine-core process.
+"""Our additions to vLLM's scheduler. They run in its engine-core process.
 
 vLLM's priority policy only orders the waiting: it preempts when a running sequence needs a block, never to admit one.
 And it reads its prefix cache for the whole of a prompt or for none, where scoring needs it for the context alone.
@@ -11,12 +11,17 @@ from typing import Any
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from jetfarm.workers.engines.vllm.guidance import Grammars
 from jetfarm.workers.engines.vllm.jobs import CONTEXT_TOKENS
 
 INTERACTIVE = 0
 
 
 class FarmScheduler(Scheduler):  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.structured_output_manager._create_grammar = Grammars(self.structured_output_manager).create
+
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         if self.waiting and self.waiting.peek_request().priority == INTERACTIVE:
             self._make_room()

@@ -14,7 +14,8 @@ from typing import Any
 from vllm import PoolingParams, SamplingParams
 from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
-from vllm.v1.engine import EngineCoreEventType
+from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.engine import EngineCoreEventType, FinishReason
 
 from jetfarm.protocol import limits
 from jetfarm.protocol.results import Error
@@ -83,7 +84,9 @@ class Session:
             job = held.job
             job.busy_s += self._prefill_share(raw.prefill_stats) if raw.prefill_stats else row_s
             answered = bool(raw.new_token_ids) or raw.pooling_output is not None
-            if answered and job.take(index, _news(raw)):
+            if raw.finish_reason == FinishReason.ERROR:
+                job.fail()
+            elif answered and job.take(index, _news(raw)):
                 self._drop(held, raw.request_id, running=not raw.finished)
                 self._top_up(held)
             elif raw.finished:
@@ -100,7 +103,8 @@ class Session:
             try:
                 self._to_add[name] = self._core_request(held, name, sequence)
             except (ValueError, VLLMClientError) as error:
-                job.error = Error("invalid_job", f"vLLM refused the job: {error}"[: limits.ERROR_CHARS])
+                what = f"the schema in `{job.shaped_by}`" if job.shaped_by and "rammar" in str(error) else "the job"
+                job.error = Error("invalid_job", f"vLLM refused {what}: {error}"[: limits.ERROR_CHARS])
             except Exception as error:  # nothing has reached the core, so it costs this job alone
                 job.error = Error("engine_error", f"vLLM could not take the job: {error!r}"[: limits.ERROR_CHARS])
             else:
@@ -112,7 +116,10 @@ class Session:
         if isinstance(held.job, EmbedJob):
             parameters = PoolingParams(**sequence.parameters)
         else:
-            parameters = SamplingParams(**sequence.parameters, detokenize=False, skip_clone=True)
+            guide = sequence.grammar and StructuredOutputsParams(grammar=sequence.grammar)
+            parameters = SamplingParams(
+                **sequence.parameters, structured_outputs=guide, detokenize=False, skip_clone=True
+            )
         return self._llm.input_processor.process_inputs(
             name,
             tokens_input(sequence.tokens, cache_salt=hashlib.sha256(request.tenant.encode()).hexdigest()),
@@ -176,8 +183,12 @@ def _news(raw: Any) -> News:
         values = rows.logprobs.clip(LOGPROB_FLOOR, 0).tolist()
         for tokens, logprobs in zip(rows.logprob_token_ids.tolist(), values, strict=True):
             news.logprobs.append(Logprobs(logprobs[0], list(zip(tokens[1:], logprobs[1:], strict=True))))
-    if raw.new_prompt_logprobs_tensors:
-        news.prompt_logprobs = raw.new_prompt_logprobs_tensors.logprobs[:, 0].tolist()
+    if rows := raw.new_prompt_logprobs_tensors:
+        table = rows.logprobs.clip(LOGPROB_FLOOR, 0)
+        news.prompt_logprobs = table[:, 0].tolist()
+        if table.shape[1] > 1:
+            tops = zip(rows.logprob_token_ids[:, 1:].tolist(), table[:, 1:].tolist(), strict=True)
+            news.prompt_tops = [list(zip(*top, strict=True)) for top in tops]
     if raw.pooling_output is not None:
         news.vector = raw.pooling_output.tolist()
     return news
