@@ -53,6 +53,14 @@ class Processes:
         everyone = {"client": psutil.Process(), **self.running}
         return {name: sum(process.cpu_times()[:2]) for name, process in everyone.items()}
 
+    def family_cpu_s(self, name: str) -> float:
+        """Of one process so far, with its living descendants."""
+        spent_s = 0.0
+        for process in (self.running[name], *self.running[name].children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                spent_s += sum(process.cpu_times()[:2])
+        return spent_s
+
     async def watching(self, work: Coroutine[None, None, T], what: str, timeout_s: float = MEASURE_S) -> T:
         """Await `work`, but fail as soon as a process ends."""
         task = asyncio.ensure_future(work)
