@@ -38,7 +38,8 @@ class Reading:
             if self._alternatives:
                 self._tokens[rows, 1:] = logits.topk(self._alternatives).indices.cpu().numpy()
             places = np.arange(len(logits)).repeat(1 + self._alternatives)
-            self._logprobs[rows].flat = sampler.logprobs(logits, places.tolist(), self._tokens[rows].ravel().tolist())
+            logprobs = sampler.logprobs(logits, places.tolist(), self._tokens[rows].ravel().tolist())
+            self._logprobs[rows] = np.reshape(logprobs, (len(logits), -1))
 
     def hand_to(self, recitals: Recitals) -> None:
         for span, recital, rows in self._parts:

@@ -71,7 +71,7 @@ def test_an_abort_spares_the_jobs_that_waited_for_its_prompt(start, reference):
 
 
 def test_random_mixes_under_preemption_interruption_and_aborts(start, reference, always_drafting):
-    engine = start(kv_cache_bytes=12 * PAGE_BYTES, slots=6)
+    engine = start(kv_cache_bytes=12 * PAGE_BYTES, slots=6, threads=1)
     engine._core.scheduler._step_tokens = 24
     stepper, rng, jobs = Stepper(engine), random.Random(0), []
 
