@@ -31,7 +31,7 @@ MISTRAL = CallFormat("[TOOL_CALLS]", "[", ", ", "]", id_chars=9)
 SPACED_MISTRAL = CallFormat("[TOOL_CALLS]", " [", ", ", "]", id_chars=9)
 LLAMA = CallFormat("<|python_tag|>", "", None, "", key="parameters", bare=True)
 NATIVE = (HERMES, MISTRAL, SPACED_MISTRAL, LLAMA)
-# For a template that has none of those. SmolLM2 was trained on it, though its template does not say so.
+# For a template that has none of those. Its tags and its JSON are what most models have seen.
 OWN = CallFormat("<tool_call>", "[", ", ", "]</tool_call>")
 
 
