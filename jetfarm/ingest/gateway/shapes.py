@@ -239,6 +239,15 @@ class UsageRow(UsageTotal):
     priority: str = ""
 
 
+class BudgetStanding(Struct):
+    limit: Money
+    spent: Money
+    reserved: Money
+    left: Money
+    period: str | None
+    renews_at: int | None
+
+
 class UsageReport(Struct, rename={"first": "from", "last": "to"}):
     object: Literal["usage"]
     tenant: str
@@ -246,3 +255,4 @@ class UsageReport(Struct, rename={"first": "from", "last": "to"}):
     last: str
     data: list[UsageRow]
     total: UsageTotal
+    budget: BudgetStanding | None

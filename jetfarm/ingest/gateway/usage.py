@@ -1,4 +1,4 @@
-"""The route by which a tenant adds up its own bills."""
+"""The route by which a tenant adds up its own bills, and sees what is left of its budget."""
 
 import asyncio
 import logging
@@ -14,6 +14,8 @@ from jetfarm.db.database import Database
 from jetfarm.errors import JetfarmError
 from jetfarm.ingest.gateway.refusals import Refusal, json_response
 from jetfarm.ingest.gateway.services import services_of
+from jetfarm.ingest.gateway.waiting import with_the_broker
+from jetfarm.protocol.budgets import Standing
 from jetfarm.protocol.money import money_text
 
 log = logging.getLogger(__name__)
@@ -62,6 +64,8 @@ def router(db: Database) -> APIRouter:
             turns.release()
         if len(rows) > MOST_ROWS:
             raise Refusal(400, "too_many_rows", f"That is over {MOST_ROWS:,} rows. Ask for fewer days.", param="from")
+        async with with_the_broker():
+            standing = await services.quotas.standing(tenant)
         report = {
             "object": "usage",
             "tenant": tenant,
@@ -69,6 +73,7 @@ def router(db: Database) -> APIRouter:
             "to": last,
             "data": [{by: row.group, **_summed([row])} for row in rows],
             "total": _summed(rows),
+            "budget": _budget(standing) if standing else None,
         }
         return json_response(report, headers={"cache-control": "no-store"})
 
@@ -79,6 +84,17 @@ def _summed(rows: list[bills.UsageRow]) -> dict[str, object]:
     sums = {name: sum(getattr(row, name) for row in rows) for name in _SUMS}
     cost = money_text(sums.pop("cost_nanos"))
     return {**sums, "cost": cost}
+
+
+def _budget(standing: Standing) -> dict[str, object]:
+    return {
+        "limit": money_text(standing.budget_nanos),
+        "spent": money_text(standing.spent_nanos),
+        "reserved": money_text(standing.reserved_nanos),
+        "left": money_text(standing.left_nanos),
+        "period": standing.period,
+        "renews_at": standing.period_end_s,
+    }
 
 
 def _unavailable() -> Refusal:

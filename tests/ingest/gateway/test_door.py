@@ -139,7 +139,7 @@ async def test_known_keys_work_while_the_database_is_away_and_others_are_told_to
 
 
 async def test_a_tenant_reads_its_own_usage_with_flex_at_the_bulk_price(rig, guarded):
-    await rig.start(models={MODEL: PRICES | {"bulk_discount": 0.3}})
+    await rig.start(models={MODEL: PRICES | {"bulk_discount": 0.3}}, tenants={"acme": {"budget": 5}})
     gateway, mine, theirs = await guarded(), new_key(rig.db), new_key(rig.db, "other")
     for key, tier in ((mine, "flex"), (mine, "default"), (theirs, "default")):
         used = (await gateway.client(key).chat.completions.create(**CHAT, service_tier=tier)).usage
@@ -151,6 +151,14 @@ async def test_a_tenant_reads_its_own_usage_with_flex_at_the_bulk_price(rig, gua
     costs = {row["priority"]: row["cost"] for row in report["data"]}
     assert costs == {"bulk": money_text(full * 7 // 10), "standard": money_text(full)}
     assert (report["total"]["jobs"], Decimal(report["total"]["cost"])) == (2, sum(map(Decimal, costs.values())))
+
+    async def settled_budget():
+        budget = (await get(gateway, mine, "/v1/usage"))[1]["budget"]
+        return budget if (budget["spent"], budget["reserved"]) == (report["total"]["cost"], "0") else None
+
+    budget = await until(settled_budget)
+    assert (budget["limit"], Decimal(budget["left"]), budget["renews_at"]) == ("5", 5 - Decimal(budget["spent"]), None)
+    assert (await get(gateway, theirs, "/v1/usage"))[1]["budget"] is None
     for key, days in ((mine, ["1970-01-01"]), (theirs, [])):
         assert [row["day"] for row in (await get(gateway, key, "/v1/usage?to=1970-01-30"))[1]["data"]] == days
 
