@@ -11,8 +11,9 @@ from collections.abc import Sequence
 
 import filelock
 import platformdirs
+import psutil
 
-from benchmarks.gateway.clients import Client, Endpoint
+from benchmarks.gateway.clients import Endpoint
 from benchmarks.load.jobs import MODEL
 from benchmarks.load.processes import Failed, Processes, free_port
 
@@ -67,9 +68,17 @@ async def _answering(processes: Processes, endpoint: Endpoint) -> None:
     while True:
         before_s = processes.family_cpu_s(endpoint.name)
         await asyncio.sleep(REST_S)
-        if processes.family_cpu_s(endpoint.name) - before_s < REST_S / 10:
-            with contextlib.suppress(ConnectionRefusedError):
-                return (await Client.open(endpoint)).close()
+        resting = processes.family_cpu_s(endpoint.name) - before_s < REST_S / 10
+        # Its own socket, since another program may have taken the port during its long start.
+        if resting and _listens(processes.running[endpoint.name], endpoint.port):
+            return
+
+
+def _listens(process: psutil.Process, port: int) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        sockets = [each for member in (process, *process.children()) for each in member.net_connections("tcp")]
+        return any(each.status == psutil.CONN_LISTEN and each.laddr[1:] == (port,) for each in sockets)
+    return False
 
 
 async def start(processes: Processes, backend_port: int, workers: Sequence[int]) -> list[Endpoint]:
