@@ -65,7 +65,7 @@ class Jobs:
             job = self._jobs[request.id] = _Job(request)
             if _already_whole(request):
                 self._end(job)
-            elif any(choice.text or choice.token_ids or choice.finish_reason for choice in request.resume):
+            elif any(each.text or each.token_ids or each.tool_calls or each.finish_reason for each in request.resume):
                 message = "The job's worker was lost in mid-stream, and a provider cannot continue. Send it again."
                 self._end(job, error=Error("interrupted", message, retryable=True))
             elif self._provider.paused:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jetfarm.protocol.results import ToolCall
+from jetfarm.protocol.results import Choice, ToolCall
 from jetfarm.protocol.transcript import Transcript
 from tests.workers.engines.upstream.fake import ENDING, USAGE, delta, stream, whole
 
@@ -67,6 +67,11 @@ async def test_a_whole_answers_calls_are_read_and_given_ids_if_they_have_none(co
     choice = choice_of(await (await connect(dialect="openai")).ask(tools=TOOLS))
     assert [(each.name, each.arguments) for each in choice.tool_calls] == [("add", "{}")] * 2
     assert len({each.id for each in choice.tool_calls} - {""}) == 2
+
+
+async def test_a_stream_that_lost_its_worker_in_a_call_is_not_begun_again(connect):
+    resume = [Choice(0, "", [], tool_calls=CALLS[:1])]
+    assert (await (await connect(dialect="openai")).ask(tools=TOOLS, resume=resume)).last.error.code == "interrupted"
 
 
 async def test_a_provider_that_ignores_a_schema_or_a_forced_call_fails_the_job(connect, fake):
