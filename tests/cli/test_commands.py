@@ -94,7 +94,7 @@ def test_the_port_serves_health_and_metrics(standing):
     assert "jetfarm_workers 1.0" in get("/metrics")
     assert "jetfarm_worker_decode_tokens_total{" in get("/metrics")
     with pytest.raises(urllib.error.HTTPError, match="404"):
-        get("/v1/models")
+        get("/v1/nothing")
 
 
 def test_a_second_farm_is_refused_the_home_and_the_ports(standing, cli):
@@ -138,6 +138,8 @@ def test_an_unreachable_broker_gets_one_line(cli, command):
         (["submit", "--model=m", "x", "--deadline=nan"], "--deadline"),
         (["submit", "--model=m", "x", "--session=a\tb"], "control character"),
         (["cancel"], "--run"),
+        (["usage", "--from=2031-02-01", "--to=2031-01-31"], "--from 2031-02-01 is after --to"),
+        (["keys", "create", "--tenant=a", "--nats=nats://127.0.0.1:1"], "Name it with --db"),
         (["migrate", "--db=mysql://x"], "not supported"),
     ],
 )

@@ -1,5 +1,6 @@
 import json
 import signal
+import urllib.request
 
 import psutil
 import pytest
@@ -60,11 +61,13 @@ async def test_ctrl_c_ends_a_private_farm_and_leaves_no_output(cli, tiny_model, 
 async def test_up_restarts_each_dead_role(cli, tiny_model):
     farm = cli.up("--model", tiny_model)
     roles = [child for child in psutil.Process(farm.pid).children() if child.name() != "sh"]
-    assert len(roles) == 4
+    assert len(roles) == 5
     for child in roles:
         child.kill()
     restarts = (line.split()[2] for line in farm.stderr if "restarts in 0.5 s" in line)
-    assert {next(restarts) for _ in roles} == {"nats-server", "dispatcher", "ledger", "worker"}
+    assert {next(restarts) for _ in roles} == {"nats-server", "dispatcher", "ledger", "gateway", "worker"}
     await until(lambda: cli.start("status").wait() == 0)
     cli("submit", "--model", tiny_model, "Hello", "--max-tokens=2")
     assert json.loads(cli("usage", "--json").stdout)[0]["jobs"] == 1
+    with urllib.request.urlopen(f"{farm.http}/v1/models") as response:  # on the port that it had
+        assert [model["id"] for model in json.load(response)["data"]] == [tiny_model]
