@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import uvicorn
 from fastapi import FastAPI
 
+from jetfarm.ingest.gateway.heads import Http
+
 BACKLOG = 4096
 IDLE_CONNECTION_S = 75  # longer than clients and load balancers keep theirs, so that it is they who close it
 
@@ -24,6 +26,7 @@ async def serve(
     """Serve until `stop`. Requests under way then have `drain_s`, or until `at_once`, and are then cancelled."""
     config = uvicorn.Config(
         app,
+        http=Http,
         lifespan="off",
         ws="none",
         log_config=None,

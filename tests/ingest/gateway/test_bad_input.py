@@ -2,8 +2,9 @@
 
 import asyncio
 import json
+import socket
 
-from jetfarm.ingest.gateway import reading
+from jetfarm.ingest.gateway import heads, reading, server
 from tests.rig import MODEL
 
 CHAT = b'{"model": "%b", "messages": [{"role": "user", "content": "a"}]' % MODEL.encode()
@@ -69,6 +70,8 @@ async def test_odd_headers_and_paths_get_an_answer(gateway):
         (b"last-event-id: 1", 400),
         (b"cache-control: \xff,,=", 200),
         (b"content-type: text/\xff; charset=nothing", 200),
+        (b"connection: upgrade, http2-settings\r\nupgrade: h2c\r\nhttp2-settings: AAEAAEAA", 200),
+        (b"x: " + b"y" * (heads.HEAD_BYTES - 1000), 200),
         (b"content-encoding: gzip", 415),
         (b"content-length: -1", 400),
         (b"no colon", 400),
@@ -93,3 +96,14 @@ async def test_a_body_that_stops_or_that_finds_no_room_is_refused(gateway, monke
     assert (await chat(gateway))[0] == 200
     monkeypatch.setattr(reading, "SILENCE_S", 0.01)
     assert (await exchange(gateway, b"POST /v1/completions HTTP/1.1\r\ncontent-length: 9", b"{"))[0] == 408
+
+
+async def test_a_head_may_neither_go_on_nor_stop_for_ever(rig, gateways, monkeypatch):
+    monkeypatch.setattr(server, "IDLE_CONNECTION_S", 0.2)
+    await rig.start(workers=0)
+    port = int((await gateways()).url.rpartition(":")[2])
+    for sent, answer in (b"", b""), (b"GET / HT", b""), (b"GET /".ljust(heads.HEAD_BYTES, b"a"), b"HTTP/1.1 431"):
+        with socket.create_connection(("127.0.0.1", port)) as client:
+            client.setblocking(False)
+            await asyncio.get_running_loop().sock_sendall(client, sent)
+            assert await asyncio.get_running_loop().sock_recv(client, 12) == answer

@@ -1,4 +1,4 @@
-"""`/openapi.json`, and schemathesis on it. JETFARM_FUZZ_SEED and JETFARM_FUZZ_S make that a longer, random run."""
+"""`/openapi.json`, and schemathesis on it. JETFARM_FUZZ gives it other flags than FIXED_CASES."""
 
 import asyncio
 import contextlib
@@ -26,6 +26,7 @@ from tests.rig import MODEL
 from tests.scripted import ScriptedEngine
 
 HELLO = [{"role": "user", "content": "Hello"}]
+FIXED_CASES = "--phases=examples,fuzzing --max-examples=12 --generation-deterministic"
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 # A fuzzed `priority` request may rightly find the one worker taken by earlier ones.
 SETTINGS = f"""
@@ -125,12 +126,10 @@ async def test_every_route_is_described_and_fuzzing_finds_no_failure(rig, served
     (tmp_path / "openapi.json").write_text(json.dumps(with_names(document, await real_names(served))))
     await rig.add_worker(engine=SmallContext())
     (tmp_path / "schemathesis.toml").write_text(SETTINGS)
-    length = ["--phases=examples,fuzzing", "--max-examples=12", "--generation-deterministic"]
-    if seed := os.environ.get("JETFARM_FUZZ_SEED"):
-        length = [f"--seed={seed}", f"--max-time={os.environ.get('JETFARM_FUZZ_S', 120)}", "--continue-on-failure"]
+    cases = os.environ.get("JETFARM_FUZZ", FIXED_CASES)
     command = [
         *(sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()", "run", "openapi.json"),
-        *(f"--url={served.url}", f"--header=Authorization: {served.bearer}", f"--checks={CHECKS}", *length),
+        *(f"--url={served.url}", f"--header=Authorization: {served.bearer}", f"--checks={CHECKS}", *cases.split()),
         *("--request-timeout=15", "--max-redirects=0", "--suppress-health-check=all", "--no-shrink", "--no-color"),
     ]
     done = await asyncio.to_thread(subprocess.run, command, cwd=tmp_path, capture_output=True, text=True)
@@ -139,7 +138,7 @@ async def test_every_route_is_described_and_fuzzing_finds_no_failure(rig, served
     assert "Traceback" not in served.log.read_text()
     assert done.returncode == 0
     assert 'status="500"' not in metrics
-    for path in document["paths"]:
+    for path in document["paths"] if cases == FIXED_CASES else ():
         assert f'route="{path}",status="200"' in metrics.replace(":path}", "}")
 
 
