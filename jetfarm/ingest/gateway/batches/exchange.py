@@ -16,7 +16,8 @@ from jetfarm.errors import QueueFull
 from jetfarm.ingest.gateway import prospects
 from jetfarm.ingest.gateway.batches.hold import Hold
 from jetfarm.ingest.gateway.batches.lines import Line, lines_of
-from jetfarm.ingest.gateway.batches.rows import CANCELLED, EXPIRED, PRIORITY, Row, Rows
+from jetfarm.ingest.gateway.batches.rows import CANCELLED, EXPIRED, NO_ROOM, PRIORITY, Row, Rows
+from jetfarm.ingest.gateway.batches.upload import tenant_bytes
 from jetfarm.ingest.gateway.services import Services
 from jetfarm.ingest.openai_requests import KINDS
 from jetfarm.ingest.posting import post
@@ -34,6 +35,8 @@ BURST_JOBS = 256
 BURST_BYTES = MIB
 UNSAVED_BYTES = MIB
 QUEUE_FULL_S = 1.0
+OUTPUT_SHARE = 0.9  # of the files' stream. The rest is for the rows that are then under way
+STORAGE_CHECKS = 128  # while a batch writes as much as its tenant may keep
 
 
 class Exchange:
@@ -47,6 +50,7 @@ class Exchange:
         self._window_bytes = window_bytes
         self._rows = Rows(hold.batch)
         self._next = 0  # the first row that has not been read
+        self._checked_size = 0  # of its files, when their room was last checked
         self._saving = asyncio.Lock()
         self._news = asyncio.Event()
         self._caught_up = asyncio.Event()
@@ -79,7 +83,7 @@ class Exchange:
         self._next += 1
         if not index % BURST_JOBS:
             await asyncio.sleep(0)  # pieces that were read ahead come without a pause for the gateway's requests
-        await self._make_room()
+        await self._save_if_much()
         return None if self._rows.is_done(index) else (index, line)
 
     async def _feed(self, lines: AsyncGenerator[Line, None]) -> None:
@@ -89,6 +93,9 @@ class Exchange:
             if self._next == total or not self._has_room():
                 await self._wait()
                 await self._publish(await self._lost())
+                continue
+            if await self._is_storage_full():
+                await self._skip_the_rest(lines, NO_ROOM)
                 continue
             burst, count, size = list[Row](), 0, 0
             while self._next < total and count < BURST_JOBS and size < BURST_BYTES:
@@ -103,6 +110,14 @@ class Exchange:
         fleet = self._services.lookout.fleet
         slots = sum(lease.slots for model in self._hold.batch.models for lease in prospects.serving(fleet, model))
         return self._rows.waiting_jobs < WINDOW_JOBS + 2 * slots and self._rows.waiting_bytes < self._window_bytes()
+
+    async def _is_storage_full(self) -> bool:
+        size, most_bytes = self._hold.batch.progress.size, tenant_bytes(self._services, self._tenant)
+        if size - self._checked_size < min(most_bytes, self._services.config.streams.files_mb * MIB) / STORAGE_CHECKS:
+            return False
+        self._checked_size = size
+        farm_size, farm_bytes = await shelf.space(self._connection)
+        return farm_size > farm_bytes * OUTPUT_SHARE or (await self._services.store.taken(self._tenant))[1] > most_bytes
 
     async def _wait(self) -> None:
         with contextlib.suppress(TimeoutError):
@@ -168,6 +183,9 @@ class Exchange:
             self._news.clear()
             await self._wait()
         self._rows.give_up(list(self._rows.waiting.values()), why)
+        await self._skip_the_rest(lines, why)
+
+    async def _skip_the_rest(self, lines: AsyncGenerator[Line, None], why: Error) -> None:
         while self._next < self._hold.batch.rows:
             if found := await self._read(lines):
                 self._rows.skip(*found, why)
@@ -180,11 +198,11 @@ class Exchange:
                 for result, _ in page:
                     self._rows.hear(result, self._stopped)
                     self._heard_s = time.monotonic()
-                    await self._make_room()
+                    await self._save_if_much()
                 (self._caught_up.set if caught_up else self._caught_up.clear)()
                 self._news.set()
 
-    async def _make_room(self) -> None:
+    async def _save_if_much(self) -> None:
         if len(self._rows.output) + len(self._rows.errors) > UNSAVED_BYTES:
             await self._save()
 

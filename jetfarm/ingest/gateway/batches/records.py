@@ -89,6 +89,10 @@ class Progress(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     usage: Usage = Usage()
     expired: bool = False  # whether time ran out for any row
 
+    @property
+    def size(self) -> int:
+        return self.output.size + self.errors.size
+
 
 class Batch(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: str

@@ -21,6 +21,7 @@ from jetfarm.protocol.subjects import short_hash
 PRIORITY = "bulk"
 CANCELLED = Error("batch_cancelled", "The batch was cancelled before this request ended.")
 EXPIRED = Error("batch_expired", "The batch's completion window closed before this request ended.")
+NO_ROOM = Error("storage_limit_exceeded", "The request was not run: there is no room for more output. Delete files.")
 
 _encode = msgspec.json.Encoder().encode
 

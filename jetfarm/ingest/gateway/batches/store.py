@@ -48,14 +48,20 @@ class Store:
         return kept.record
 
     async def taken(self, tenant: str, before: int = 0) -> tuple[int, int]:
-        """How many files the tenant has, and their bytes. An upload under way counts if it began `before` that write."""
-        in_use, now_s = await self._inputs(tenant), time.time()
+        """How many files the tenant has, and their bytes with those that its batches have written so far.
+
+        An upload under way counts if it began `before`, so that of two which do not both fit, the first goes on.
+        """
+        marks, now_s = [kept.record for kept in await self.unfinished.all(tenant)], time.time()
+        in_use = {mark.input_file for mark in marks}
+        found = await asyncio.gather(*(self.batches.get(tenant, mark.batch) for mark in marks))
+        written = sum(kept.record.progress.size for kept in found if kept and not kept.record.finalizing_s)
         sizes = [
             file.content.size
             for file, seq in await self.files.all(tenant)
             if (file.whole or seq < before) and (file.id in in_use or not file.is_over(now_s))
         ]
-        return len(sizes), sum(sizes)
+        return len(sizes), sum(sizes) + written
 
     async def _inputs(self, tenant: str) -> set[str]:
         return {kept.record.input_file for kept in await self.unfinished.all(tenant)}
