@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 
 import pytest
 
@@ -10,6 +11,9 @@ from jetfarm.workers.engines.torch.engine import TorchEngine
 from tests.faults.watching import check_stream
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FIELDS = {"🦀": {"enum": ["red", "blue"]}, "legs": {"type": "integer", "minimum": 0, "maximum": 99}}
+SCHEMA = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
+CRABS = {"type": "json_schema", "json_schema": {"name": "crabs", "schema": SCHEMA}}
 
 
 @pytest.fixture(scope="module")
@@ -19,9 +23,10 @@ def engine():
 
 
 class Dying:
-    """Passes on the engine's news up to the first token that releases none of its text, and then no more."""
+    """Passes on the engine's news up to a last chunk, by default the first that releases none of its text."""
 
-    def __init__(self, engine):
+    def __init__(self, engine, is_last=lambda chunk: not chunk.text):
+        self._is_last = is_last
         self.submit, self.abort, self.capacity = engine.submit, engine.abort, engine.capacity
         self._engine = engine
         self._dead = False
@@ -33,7 +38,7 @@ class Dying:
             for output in await self._engine.outputs():
                 if not self._dead:
                     outputs.append(output)
-                    self._dead = any(chunk.token_ids and not chunk.text for chunk in output.chunks)
+                    self._dead = any(chunk.token_ids and self._is_last(chunk) for chunk in output.chunks)
                 elif output.done:
                     self.finished.set()
         return outputs
@@ -67,3 +72,23 @@ async def test_the_next_worker_continues_as_if_nothing_had_happened(rig, engine,
     check_stream(chunks, moved)
     assert moved.choices == undisturbed.choices
     assert "\ufffd" not in moved.text[:-1]
+
+
+async def test_the_next_worker_keeps_to_the_schema(rig, engine):
+    farm = await rig.start(workers=0, worker={"lease_s": 2}, streams={"ack_wait_s": 3600})
+    asked = {"model": MODEL, "prompt": "A crab:", "max_tokens": 40, "seed": 5, "response_format": CRABS}
+    first = Dying(engine, is_last=lambda _: True)
+    await rig.add_worker(MODEL, first)
+    job = await farm.submit(stream=True, **asked)
+    reader = job.stream()
+    chunks = [await anext(reader)]
+    await first.finished.wait()
+    await rig.kill(first.worker)
+
+    await rig.add_worker(MODEL, engine)
+    chunks += [chunk async for chunk in reader]
+    moved, undisturbed = await job.result(), await (await farm.submit(**asked)).result()
+    await rig.kill(engine.worker)
+    check_stream(chunks, moved)
+    assert moved.choices == undisturbed.choices
+    assert list(json.loads(moved.text)) == ["🦀", "legs"]

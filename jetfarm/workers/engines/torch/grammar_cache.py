@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 KEPT_GRAMMARS = 128
 KEPT_CHARS = 2 << 20
 _THREADS = 2
+# llguidance recurses along a chain of references, and the longest that fits a schema overflows an ordinary stack.
+_STACK_BYTES = 256 << 20
 _LEXER_STATES = 50_000  # of 1 to 2 kB each, for each answer
 _GRAMMAR_SYMBOLS = 100_000
 
@@ -65,9 +67,7 @@ class GrammarCache:
                     waiting = self._turns.setdefault(tenant, _Turn()).grammars
                     (waiting.appendleft if urgent else waiting.append)(grammar)
                     if len(self._threads) < _THREADS:
-                        self._threads.add(thread := threading.Thread(target=self._run, name="jetfarm-grammars"))
-                        thread.daemon = True
-                        thread.start()
+                        self._start_thread()
                 self._receivers.setdefault(key, []).append(receive)
                 return
             self._kept.move_to_end(key)
@@ -80,6 +80,15 @@ class GrammarCache:
             threads = list(self._threads)
         for thread in threads:
             thread.join(timeout=5)
+
+    def _start_thread(self) -> None:
+        thread = threading.Thread(target=self._run, name="jetfarm-grammars", daemon=True)
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            thread.start()
+        finally:
+            threading.stack_size(usual)
+        self._threads.add(thread)
 
     def _run(self) -> None:
         while key := self._next():

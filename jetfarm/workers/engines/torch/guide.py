@@ -105,13 +105,13 @@ class Guide:
         return _Place(forced if forced and max(forced) < self._alphabet.size else ())
 
 
-_COSTLY = ("too many", "too large", "too big", "too complex", "toocomplex", "fuel", "max is")
+_COSTLY = ("too many", "too large", "too big", "too complex", "toocomplex", "fuel", "max is", "stack level")
 
 
 def explained(failure: str) -> str:
     """One of llguidance's errors, without the lines in which it quotes the grammar."""
     lines = failure.partition("\n   1 | ")[0].partition("\n<")[0].splitlines()
-    cause = " ".join(line.strip() for line in lines if line.strip(" ^"))
+    cause = " ".join(line.strip()[:200] for line in lines if line.strip(" ^"))
     cause = cause.partition("failed to compile JSON schema: ")[2] or cause
     cause = cause.replace("Unimplemented keys", "Unsupported keywords")[: limits.ERROR_CHARS // 2].rstrip(".")
     if any(sign in cause.lower() for sign in _COSTLY):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import random
 import threading
 
 import jsonschema
@@ -195,6 +196,8 @@ def test_each_kernel_masks_as_torch_does(variant, size):
         ({"type": "integer", "minimum": 3, "maximum": 1}, "minimum (3) is greater than maximum (1)"),
         ({"$ref": "#"}, "no answer can meet it"),
         ({"allOf": [{"anyOf": [{"required": [f"{i}{j}"]} for j in range(4)]} for i in range(14)]}, "too costly"),
+        ({"$ref": "#/d/0", "d": {str(i): {"$ref": f"#/d/{i + 1}"} for i in range(4900)} | {"4900": {}}}, "too costly"),
+        ({"const": "<|end|>"}, "cannot be followed"),
         (record(a={"type": "boolean"}, b={"type": "string", "pattern": "^a{9000000}$"}), "too costly"),
     ],
 )
@@ -238,6 +241,28 @@ async def test_compiled_grammars_are_kept_for_their_tenant_up_to_a_limit(plain, 
 
     asked = [("a", 1), ("a", 1), ("b", 1), ("a", 1), ("a", 2), ("a", 1), ("b", 1)]
     assert [await compilations(*each) for each in asked] == [1, 0, 1, 0, 1, 0, 1]
+
+
+def test_wrong_drafts_leave_no_trace_in_a_grammar_of_text_and_calls(plain):
+    grammar = """start: TEXT? | marked call | TEXT? <[1]> call
+TEXT: /[a-c<>]+/
+marked[lazy]: /[a-c]*/ "<>"
+call: "the fox " %json {"type": "array", "items": {"enum": [1, "yes"]}, "maxItems": 3} <[0]>
+"""
+    new_guide, rng, ends = plain._grammars._compile(grammar), random.Random(0), plain._parts.end_tokens
+
+    def any_of(mask):
+        return int(rng.choice(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little").nonzero()[0]))
+
+    for _ in range(100):
+        drafting, straight, token = new_guide(), new_guide(), None
+        while token not in ends:
+            draft = []
+            for _ in range(rng.randrange(8)):
+                draft.append(any_of(drafting.mask(draft)))
+            assert (drafting.mask(), drafting.forced) == (straight.mask(), straight.forced)
+            token = any_of(straight.mask())
+            assert (drafting.take(token), straight.take(token)) == (True, True)
 
 
 def test_the_lease_offers_grammars(plain):
