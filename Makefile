@@ -10,7 +10,7 @@ SENTENCE_TRANSFORMERS := .venv/sentence-transformers/.installed
 LM_EVAL := .venv/lm-eval/.installed
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py) $(shell find jetfarm -name '*.[ch]')
 
-.PHONY: help demo test test-vllm lint bench bench-vllm bench-gpu bench-embed bench-latency bench-load bench-gateway bench-bulk bench-fleet chaos setup
+.PHONY: help demo test test-vllm lint bench bench-vllm bench-gpu bench-embed bench-latency bench-schema bench-load bench-gateway bench-bulk bench-fleet chaos setup
 
 help:
 	@echo 'make demo           run a real model through a whole farm, and show the bill'
@@ -22,6 +22,7 @@ help:
 	@echo 'make bench-gpu      time the torch engine on a GPU against transformers, and vLLM if it is installed'
 	@echo 'make bench-embed    time `jetfarm embed` against sentence-transformers'
 	@echo 'make bench-latency  time interactive jobs behind a bulk backlog'
+	@echo 'make bench-schema   time the same prompts with a JSON schema and without'
 	@echo 'make bench-load     measure the overhead, memory and fairness of the farm itself'
 	@echo 'make bench-gateway  time the gateway against the LiteLLM proxy, and hold 2,000 streams open'
 	@echo 'make bench-bulk     time jetfarm run on a million rows against the farm itself'
@@ -65,6 +66,9 @@ bench-embed: setup $(SENTENCE_TRANSFORMERS)
 
 bench-latency: setup
 	$(BIN)/python -m benchmarks.interactive $(ARGS)
+
+bench-schema: setup
+	$(BIN)/python -m benchmarks.schema $(ARGS)
 
 bench-load: setup
 	$(BIN)/python -m benchmarks.load $(ARGS)
