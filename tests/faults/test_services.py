@@ -121,7 +121,8 @@ async def test_a_full_store_pushes_back_and_drops_no_accepted_job(tmp_path, post
     """The server's own limit, which stands for its disk, is reached before any stream's."""
     with NatsServer(tmp_path / "nats", disk="256MB") as server:
         async with Deployment(tmp_path, server.url, postgres.new_database()) as farm:
-            await farm.start(workers=0, streams={"jobs_mb": 32, "results_mb": 16, "tokens_mb": 8})
+            unused = dict.fromkeys(("receipts_mb", "cache_mb", "files_mb", "records_mb"), 1)
+            await farm.start(workers=0, streams={"jobs_mb": 32, "results_mb": 16, "tokens_mb": 8} | unused)
             client, jobs = await farm.client(full_timeout=0.5), []
             neighbour = farm.operator.client.jetstream()
             await neighbour.add_stream(name="neighbour", subjects=["neighbour"], max_bytes=-1)
