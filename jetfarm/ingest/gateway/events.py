@@ -69,7 +69,7 @@ async def _events(call: Call, read: list[Position]) -> AsyncGenerator[bytes, Non
                 yield piece(index, msgspec.structs.replace(chunk, finish_reason=None)) + piece(index, finish)
             else:
                 yield piece(index, chunk)
-    usage = {"choices": [], "usage": openai.usage_body(total_usage(ended))}
+    usage: openai.Json = {"choices": [], "usage": openai.usage_body(total_usage(ended))}
     yield (event(usage) if receipt.include_usage else b"") + DONE
 
 

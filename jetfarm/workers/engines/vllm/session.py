@@ -104,7 +104,8 @@ class Session:
                 self._to_add[name] = self._core_request(held, name, sequence)
             except (ValueError, VLLMClientError) as error:
                 what = f"the schema in `{job.shaped_by}`" if job.shaped_by and "rammar" in str(error) else "the job"
-                job.error = Error("invalid_job", f"vLLM refused {what}: {error}"[: limits.ERROR_CHARS])
+                cause = str(error).partition("\n   1 | ")[0]  # where llguidance begins to quote our grammar
+                job.error = Error("invalid_job", f"vLLM refused {what}: {cause}"[: limits.ERROR_CHARS])
             except Exception as error:  # nothing has reached the core, so it costs this job alone
                 job.error = Error("engine_error", f"vLLM could not take the job: {error!r}"[: limits.ERROR_CHARS])
             else:

@@ -37,6 +37,7 @@ def test_a_draft_model_joins_the_speculative_config():
     [
         ({"arguments": {"scheduling-policy": "fcfs"}}, "`scheduling_policy`"),
         ({"arguments": {"model": "other"}}, "`model`"),
+        ({"arguments": {"structured-outputs-config.backend": "xgrammar"}}, "`structured_outputs_config.backend`"),
         ({"speculation": "off", "draft_model": "d"}, "--draft-model"),
         ({"speculation": "off", "arguments": {"speculative_config.method": "ngram"}}, "`speculative_config.method`"),
     ],

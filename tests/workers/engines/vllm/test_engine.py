@@ -206,3 +206,11 @@ async def test_a_seed_gives_the_same_tokens_however_many_steps_its_prompt_takes(
     in_chunks, from_the_cache = [await ask(vllm_engine, tenant="seeded", **body) for _ in range(2)]
     assert in_chunks.last.cached_tokens == 0 < from_the_cache.last.cached_tokens
     assert in_chunks.choice.token_ids == from_the_cache.choice.token_ids
+
+
+async def test_echo_scores_a_prompt_of_one_token_or_of_the_whole_context(vllm_engine, shared_reference):
+    for prompt in (tokens(1), tokens(2), tokens(vllm_engine.capacity().context_tokens)):
+        choice = (await ask(vllm_engine, prompt=prompt, echo=True, logprobs=1, max_tokens=0)).choice
+        assert ([entry.token_id for entry in choice.echo.logprobs], choice.token_ids) == (prompt, [])
+        expected = shared_reference.logprobs(prompt[:1], prompt[1:]) if prompt[1:] else []
+        assert [entry.logprob for entry in choice.echo.logprobs[1:]] == pytest.approx(expected, abs=2e-3)
