@@ -109,9 +109,10 @@ class Settler:
     async def review(self, retention_s: float) -> None:
         """Drop the holds that no result will settle, and keep a quiet tenant's cursor ahead of retention."""
         seen: dict[bytes, Hold] = {}
+        over: dict[bytes, Hold] = {}
         moved_s, turn = time.monotonic(), 0
         while True:
-            await asyncio.sleep(min(REVIEW_S, retention_s / 4))
+            await asyncio.sleep(ASK_LEDGER_S if over else min(REVIEW_S, retention_s / 4))  # one is seldom alone
             account = await read(self._account)
             self._still_open = account.open
             old = [(name, hold) for name, hold in account.holds.items() if seen.get(name) == hold]

@@ -28,6 +28,10 @@ IDLE_GATHER_S = 0.5
 BUSY_S = 10.0
 
 
+class Stalled(Exception):
+    """The job is to go back to the queue."""
+
+
 class Bid(NamedTuple):
     entry: Entry
     most_nanos: int
@@ -65,6 +69,9 @@ class Budgets:
     def binds(self, tenant: str) -> bool:
         return tenant in self._tills
 
+    def unopened(self) -> list[str]:
+        return [tenant for tenant, till in self._tills.items() if till.waiting and not till.settler.caught_up]
+
     def start(self) -> None:
         """Once the streams exist."""
         self._started = True
@@ -91,7 +98,7 @@ class Budgets:
             till.tick()
 
     async def reserve(self, entry: Entry) -> Ending | None:
-        """Waits until the job may run, or returns how it is to end instead."""
+        """Waits until the job may run, or returns how it is to end instead. Raises Stalled."""
         till = self._tills.get(entry.lane.tenant)
         if till is None or entry.extent is None or entry.extent.most_nanos(self._models(entry.lane)) == 0:
             return None
@@ -101,6 +108,18 @@ class Budgets:
         """End the waiting jobs that have a verdict."""
         for till in self._tills.values():
             till.answer({entry: ending for entry in till.waiting if (ending := verdict(entry.ticket))})
+
+    def unblock(self, is_full: Callable[[Lane], bool]) -> None:
+        """Give up the waiting jobs of a lane whose window has long been full.
+
+        After a crash, the jobs that hold the money they wait for may be behind them, due for redelivery.
+        """
+        before_s = time.monotonic() - self._config.streams.ack_wait_s / 2
+        for till in self._tills.values():
+            stalled = {lane for lane, queued_s in till.queued_s.items() if queued_s < before_s and is_full(lane)}
+            for entry in [entry for entry in till.waiting if entry.lane in stalled] if stalled else ():
+                if not (future := till.waiting.pop(entry)).done():
+                    future.set_exception(Stalled())
 
     def _models(self, lane: Lane) -> list[Served]:
         return self._served.get(lane) or self._served.setdefault(lane, self._ask_served(lane))
@@ -119,20 +138,21 @@ class _Till:
     ) -> None:
         self.budget = budget
         self.waiting: dict[Entry, asyncio.Future[Ending | None]] = {}
+        self.queued_s: dict[Lane, float] = {}  # when each lane last brought a job
         self.task: asyncio.Task[None] | None = None
         self._tenant = tenant
         self._bid = bid
         self._news = asyncio.Event()
         self._busy_until_s = 0.0
         self._account = accounts.account_of(connection, tenant, tasks)
-        self._settler = accounts.Settler(connection, tenant, self._account, self._news.set)
+        self.settler = accounts.Settler(connection, tenant, self._account, self._news.set)
 
     async def run(self, retention_s: float) -> None:
         while True:
             try:
                 async with Tasks() as tasks:
-                    tasks.spawn(self._settler.follow())
-                    tasks.spawn(self._settler.review(retention_s))
+                    tasks.spawn(self.settler.follow())
+                    tasks.spawn(self.settler.review(retention_s))
                     await self._grant()
             except JetfarmError as error:  # one tenant's account must not stop the others' jobs
                 log.warning("Cannot keep the account of the tenant %r, so its jobs wait: %s", self._tenant, error)
@@ -147,10 +167,12 @@ class _Till:
         if self.waiting:
             self._news.set()
         else:
-            self._settler.gather_s = BUSY_GATHER_S if time.monotonic() < self._busy_until_s else IDLE_GATHER_S
+            self.queued_s.clear()
+            self.settler.gather_s = BUSY_GATHER_S if time.monotonic() < self._busy_until_s else IDLE_GATHER_S
 
     def queue(self, entry: Entry) -> "asyncio.Future[Ending | None]":
         self.waiting[entry] = asyncio.get_running_loop().create_future()
+        self.queued_s[entry.lane] = time.monotonic()
         self._news.set()
         return self.waiting[entry]
 
@@ -163,11 +185,11 @@ class _Till:
         while True:
             await self._news.wait()
             self._news.clear()
-            if self.waiting and self._settler.caught_up:
+            if self.waiting and self.settler.caught_up:
                 verdicts, bids = await self._account.change(self._decide)
                 self.answer(verdicts)
                 self._busy_until_s = time.monotonic() + BUSY_S
-                self._settler.gather_s = PRESSED_GATHER_S if len(verdicts) < bids else BUSY_GATHER_S
+                self.settler.gather_s = PRESSED_GATHER_S if len(verdicts) < bids else BUSY_GATHER_S
 
     def _decide(self, account: Account) -> tuple[dict[Entry, Ending | None], int]:
         in_turn = sorted(self.waiting, key=lambda entry: (entry.urgency, entry.ticket.seq))

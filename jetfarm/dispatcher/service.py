@@ -15,7 +15,7 @@ from jetfarm.broker.connection import Connection, NoResponders
 from jetfarm.broker.jetstream import Stored
 from jetfarm.config import Config
 from jetfarm.dispatcher.admission import Admission, Refusal
-from jetfarm.dispatcher.budgets import Budgets
+from jetfarm.dispatcher.budgets import Budgets, Stalled
 from jetfarm.dispatcher.election import Election
 from jetfarm.dispatcher.feed import Feed
 from jetfarm.dispatcher.planner import CRASHES_ALONE, Planner
@@ -95,6 +95,7 @@ class Dispatcher:
             aliases=planner.aliases.described(),
             targets=planner.aliases.targets,
             unserved=list(itertools.islice(planner.unserved(), MOST_UNSERVED)),
+            unopened=self._budgets.unopened()[:MOST_UNSERVED],
             config_error=self.config_error,
             more=most is not None and len(names) > most,
         )
@@ -259,8 +260,12 @@ class Dispatcher:
         entry = await self._admission.admit(lane, delivery)
         if entry is None:
             return
-        if not isinstance(entry, Refusal) and entry.extent and (ending := await self._budgets.reserve(entry)):
-            entry = Refusal(entry.ticket, ending)
+        try:
+            if not isinstance(entry, Refusal) and entry.extent and (ending := await self._budgets.reserve(entry)):
+                entry = Refusal(entry.ticket, ending)
+        except Stalled:
+            await consumers.nak(self._connection, [delivery.ack_subject])
+            return
         planner = self._planner
         if planner.has_twin(entry.ticket):
             await consumers.nak(self._connection, [delivery.ack_subject], TWIN_WAIT_S)
@@ -344,6 +349,7 @@ class Dispatcher:
                 self._refuse_unservable(self._fixed_since_ns)
             self._sweep()
             self._budgets.tick()
+            self._budgets.unblock(lambda lane: not self._room(lane))
             for feed in self._feeds.values():
                 feed.tick()
             self._changed.set()

@@ -136,6 +136,7 @@ class Fleet(msgspec.Struct, frozen=True):
     aliases: dict[str, str] = {}  # in words
     targets: dict[str, list[str]] = {}  # the models behind each alias
     unserved: list[Unserved] = []
+    unopened: list[str] = []  # tenants whose jobs wait until their spend is known
     config_error: str = ""  # why the dispatcher kept its old settings
     more: bool = False  # further workers follow, for whoever asks again with the last one's name
 
@@ -145,6 +146,8 @@ class Fleet(msgspec.Struct, frozen=True):
             return "no dispatcher is running; start one with `jetfarm dispatcher`, or check the prefix"
         if self.results_full:
             return "RESULTS is full; start a ledger, shorten streams.retention_s or raise streams.results_mb"
+        if tenant in self.unopened:
+            return "the tenant's budget waits for a ledger to add up its bills; start one with `jetfarm ledger`"
         models = self.targets.get(model, [model])
         leases = [lease for lease in self.workers if lease.model in models]
         reason = f"no worker serves the model {' or '.join(map(repr, models))}"
