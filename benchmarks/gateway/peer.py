@@ -27,6 +27,7 @@ _OWN_COPIES = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS",
 _ENVIRONMENT = {
     **{f"LITELLM_LOCAL_{name}": "True" for name in _OWN_COPIES},
     "LITELLM_TELEMETRY_DISABLED": "True",
+    "EXPERIMENTAL_OPENAI_BASE_LLM_HTTP_HANDLER": "True",  # skips OpenAI's SDK
     "LITELLM_MODE": "PRODUCTION",
     "LITELLM_LOG": "ERROR",
     "HF_HUB_OFFLINE": "1",
@@ -45,18 +46,19 @@ def install() -> None:
         pip = (VENV / "bin" / "python", "-m", "pip", "--quiet", "--disable-pip-version-check")
         try:
             subprocess.run([sys.executable, "-m", "venv", "--clear", VENV], check=True)
-            subprocess.run([*pip, "install", "--no-compile", PACKAGE], check=True)
+            subprocess.run(
+                [*pip, "install", "--no-compile", PACKAGE, "httptools"], check=True
+            )  # uvicorn's faster parser
         except subprocess.CalledProcessError:
             raise Failed(f"Cannot install {PACKAGE}; the cause is above.") from None
         marker.write_text(PACKAGE)
 
 
 def _settings(backend_port: int, key: str) -> dict[str, object]:
-    route = {"model": f"openai/{MODEL}", "api_base": f"http://127.0.0.1:{backend_port}/v1", "api_key": "none"}
-    # With no price, it searches its whole table for the model at every request.
-    prices = {"input_cost_per_token": 2e-6, "output_cost_per_token": 6e-6}
+    # Under a name from its own price list: a price in the config is registered anew at every request.
+    route = {"model": "openai/gpt-4o-mini", "api_base": f"http://127.0.0.1:{backend_port}/v1", "api_key": "none"}
     return {
-        "model_list": [{"model_name": MODEL, "litellm_params": route | prices}],
+        "model_list": [{"model_name": MODEL, "litellm_params": route}],
         "litellm_settings": {"num_retries": 0, "callbacks": [], "turn_off_message_logging": True},
         "router_settings": {"routing_strategy": "simple-shuffle", "disable_cooldowns": True},
         "general_settings": {"master_key": key, "disable_spend_logs": True, "disable_error_logs": True},
@@ -84,7 +86,7 @@ def _listens(process: psutil.Process, port: int) -> bool:
 async def start(processes: Processes, backend_port: int, workers: Sequence[int]) -> list[Endpoint]:
     """A proxy with each number of worker processes."""
     key, config = f"sk-{secrets.token_hex(24)}", processes.folder / "litellm.yaml"
-    config.write_text(json.dumps(_settings(backend_port, key)).replace("e-06", ".0e-06"))  # YAML's floats need a point
+    config.write_text(json.dumps(_settings(backend_port, key)))
     # It gets none of the developer's own variables, which may name a provider, a database or a collector.
     env = {"PATH": os.defpath, "HOME": str(processes.folder), **_ENVIRONMENT}
     endpoints = {count: Endpoint(f"LiteLLM x{count}", free_port(), key) for count in workers}
