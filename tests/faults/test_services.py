@@ -119,14 +119,14 @@ async def test_inference_goes_on_while_postgres_is_away_and_all_is_billed_once(n
 
 async def test_a_full_store_pushes_back_and_drops_no_accepted_job(tmp_path, postgres):
     """The server's own limit, which stands for its disk, is reached before any stream's."""
-    with NatsServer(tmp_path / "nats", disk="256MB") as server:
+    with NatsServer(tmp_path / "nats", disk="320MB") as server:
         async with Deployment(tmp_path, server.url, postgres.new_database()) as farm:
             unused = dict.fromkeys(("receipts_mb", "cache_mb", "files_mb", "records_mb"), 1)
             await farm.start(workers=0, streams={"jobs_mb": 32, "results_mb": 16, "tokens_mb": 8} | unused)
             client, jobs = await farm.client(full_timeout=0.5), []
             neighbour = farm.operator.client.jetstream()
             await neighbour.add_stream(name="neighbour", subjects=["neighbour"], max_bytes=-1)
-            for _ in range(250):
+            for _ in range(317):
                 await neighbour.publish("neighbour", bytes(1_000_000))
             with pytest.raises(jetfarm.QueueFull):  # noqa: PT012
                 while len(jobs) < 150:
