@@ -1,7 +1,9 @@
+import contextlib
+
 import msgspec
 import pytest
 
-from jetfarm.broker import custody, jetstream, tokens
+from jetfarm.broker import custody, jetstream, results, tokens
 from jetfarm.broker.connection import Connection
 from jetfarm.broker.tokens import Fenced, TokenLog
 from jetfarm.protocol.fleet import Ticket
@@ -69,3 +71,28 @@ async def test_where_the_server_lets_both_rivals_through_the_first_wins(rig, mon
     later = TokenLog(rig.operator, TICKET)
     await later.load()
     assert await logged_text(rig) == later.transcript.choices()[0].text == "ac"
+
+
+async def test_a_reader_whose_first_live_record_is_not_the_logs_first_replays(rig, monkeypatch):
+    await rig.start(workers=0)
+    await append(log := TokenLog(rig.operator, TICKET), "a")
+    peek = jetstream.peek
+
+    async def overtaken(*arguments):
+        if not log.ending:
+            await append(log, "b")
+            await append(log, "c", Ending("ok"))
+        return await peek(*arguments)
+
+    monkeypatch.setattr(jetstream, "peek", lambda *given: (overtaken if KEY in given[2] else peek)(*given))
+    assert await logged_text(rig) == "abc"
+
+
+async def test_the_more_readers_wait_the_less_often_each_looks(rig):
+    connection = await rig.connection()
+    assert results.recheck_s(connection, 1) == 1
+    async with contextlib.AsyncExitStack() as stack:
+        for number in range(results.RECHECKS_PER_S * 3):
+            await stack.enter_async_context(connection.listen(f"quiet.{number}", print))
+        assert 3 <= results.recheck_s(connection, 1) <= results.SLOWEST_RECHECK_S
+    assert results.recheck_s(connection, 1) == 1

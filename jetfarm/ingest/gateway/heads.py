@@ -50,7 +50,7 @@ class Http(HttpToolsProtocol):
 
     def _refuse(self, refusal: Refusal) -> None:
         if not self.transport.is_closing():
-            body = refusal.response().body
+            body = bytes(refusal.response().body)
             head = b"HTTP/1.1 %d \r\ncontent-type: application/json\r\ncontent-length: %d" % (refusal.status, len(body))
             self.transport.write(b"%b\r\nconnection: close\r\n\r\n%b" % (head, body))
             self.transport.close()
