@@ -62,7 +62,8 @@ def test_the_manual_has_every_key_and_its_examples_load():
         # Unknown keys
         ("\n[workers]", 2, "workers is not a setting. Did you mean `worker`?"),
         (PROVIDER + "concurency = 3", 3, f"{KEY}.concurency is not a setting. Did you mean `concurrency`?"),
-        ("[tenants.a]\nzzz = 1", 2, "There are: weight, local_only."),
+        ("[tenants.a]\nzzz = 1", 2, "There are: weight, local_only,"),
+        ('[tenants.a]\nbudget_period = "day"', 2, "limits nothing without a `budget`"),
         ("[models.Qwen2.5-7B]\nworkers = 1", 1, 'as in models."Qwen2.5-7B"'),
         ("[aliases.a]\nsplit = { v1.5 = 1 }", 2, "A name with a dot needs quotes"),
         ("[models.m.providers.p]\n\nmodel = 'x'", 1, "models.m.providers.p.url is missing"),
