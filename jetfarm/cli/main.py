@@ -45,7 +45,8 @@ for panel, commands in PANELS.items():
     for command in commands:
         app.command(rich_help_panel=panel)(with_groups(command, Place, EngineFlags, RunFlags))
 
+KEYS: dict[str, Callable[..., None]] = {"create": keys.create, "list": keys.show, "revoke": keys.revoke}
 keys_app = typer.Typer(help="Create, list and revoke the gateway's keys.", no_args_is_help=True)
-for name, command in {"create": keys.create, "list": keys.show, "revoke": keys.revoke}.items():
+for name, command in KEYS.items():
     keys_app.command(name)(with_groups(command, Place))
 app.add_typer(keys_app, name="keys", rich_help_panel="Use a farm")
