@@ -44,16 +44,17 @@ async def test_no_process_outlives_up_and_its_home_keeps_the_queue(cli, number):
 
 @pytest.mark.parametrize("moment", ["loading", "running"])
 async def test_ctrl_c_ends_a_private_farm_and_leaves_no_output(cli, tiny_model, moment):
-    (cli.folder / "in.jsonl").write_text('{"prompt": "Hello"}\n' * 50_000)
+    (cli.folder / "in.jsonl").write_text("".join(f'{{"prompt": "Hello {n}"}}\n' for n in range(50_000)))
     command = cli.start("run", "in.jsonl", "-o", "out.jsonl", "--model", tiny_model, "--max-tokens=100")
     if moment == "loading":
         await until(lambda: any("worker" in child.cmdline() for child in psutil.Process(command.pid).children()))
     else:
-        await until(lambda: any(path.stat().st_size for path in cli.folder.glob(".out.jsonl.*")))
+        await until(lambda: json.loads(cli.start("status", "--json").communicate()[0] or "{}").get("results"))
     command.send_signal(signal.SIGINT)
     cli.finish(command, 130)
     assert cli.processes() == []
-    assert sorted(path.name for path in cli.folder.iterdir()) == ["in.jsonl", "my home"]
+    journal = {"out.jsonl.jetfarm"}  # from which the run would resume
+    assert {path.name for path in cli.folder.iterdir()} - journal == {"in.jsonl", "my home"}
     if moment == "running":
         assert json.loads(cli("usage", "--json").stdout)[0]["completion_tokens"] > 0
 
