@@ -76,7 +76,11 @@ def time_jetfarm(setting: Setting, quantize: str | None) -> dict[str, float]:
 
 def time_transformers(setting: Setting) -> dict[str, float]:
     """`generate` on one batch, as large as fits, scaled to all of the case's jobs. They are equally long."""
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(setting.folder, dtype=getattr(torch, setting.dtype))
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        setting.folder,
+        dtype=getattr(torch, setting.dtype),
+        use_kernels=False,  # they come over the network
+    )
     model.to(setting.device)
 
     def seconds(case: Case, jobs: int) -> float:

@@ -96,7 +96,7 @@ class Reference:
 
     def __init__(self, model: str) -> None:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, use_kernels=False)
 
     @torch.inference_mode()
     def logits(self, prompt: list[int], tokens: list[int]) -> torch.Tensor:

@@ -107,6 +107,7 @@ class ModelFiles:
             kind.from_pretrained,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that we can name one; its own error points to a silenced report
+            use_kernels=False,  # or it would fetch code from the hub, and swap layers that we have checked
             **arguments,
         )
         if misfits := sorted(name for name, *_ in report["mismatched_keys"]):

@@ -5,7 +5,6 @@ import random
 
 import pytest
 
-from jetfarm.workers.engines.torch.families import WITH_EXPERTS
 from jetfarm.workers.engines.torch.gpu.start import stages_of
 from tests.workers.engines.driving import Reference, ask, request, run
 from tests.workers.engines.tiny import save_tiny_model
@@ -57,8 +56,6 @@ async def test_each_family_has_its_stages_and_answers_as_transformers_does(
     model, rng = save_tiny_model(tmp_path, family, **settings), random.Random(0)
     engine, reference = start_on_card(model, dtype=dtype, kv_cache_bytes=1 << 24), Reference(model)
     left_out = {"fused"} if name.startswith(UNFUSED) else set()
-    if family in WITH_EXPERTS and dtype == "float32":  # torch's grouped product then waits for the card
-        left_out.add("graphs")
     assert stages_of(engine._core.runner) == [each for each in ALL if each not in left_out], warnings(caplog)
 
     stem = rng.choices(range(3, 300), k=70 if "longrope" in name else 150)
