@@ -9,7 +9,20 @@ from operator import attrgetter
 from typing import Any, Literal
 
 import msgspec
-from sqlalchemy import JSON, Connection, Text, bindparam, cast, func, null, select, tuple_
+from sqlalchemy import (
+    JSON,
+    ColumnElement,
+    Connection,
+    Label,
+    Text,
+    bindparam,
+    cast,
+    func,
+    literal_column,
+    null,
+    select,
+    tuple_,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 
 from jetfarm.db.database import Database
@@ -76,8 +89,13 @@ class UsageRow:
 
 def record(db: Database, results: Sequence[tuple[str, Result]]) -> int:
     """Bill each (key, result) that has no bill yet, in one transaction. Returns how many were new."""
+    return len(record_new(db, results))
+
+
+def record_new(db: Database, results: Sequence[tuple[str, Result]]) -> list[Bill]:
+    """As `record`, but returns the new bills. Of all who try one, only one gets it."""
     if not results:
-        return 0
+        return []
     # Two ledgers that lock their rows in the same order cannot deadlock.
     rows = sorted((_stored_bill(key, result) for key, result in results), key=attrgetter("key", "queued_ns"))
     with db.transaction(write=True) as connection:
@@ -98,32 +116,50 @@ def usage(
 
     Jobs that finished on the days `first` and `last` count. With more than `limit` groups, any of them are left out.
     """
-    column = bills.c.finished_ns // DAY_NS if by == "day" else bills.c[by] if by else null()
-    group = column.label("usage_group")
+    group = group_column(by)
     # SQLite fails a sum that passes 64 bits, as nanos of a small currency unit can, so each goes in two halves.
     summed = bills.c["prompt_tokens", "cached_tokens", "completion_tokens", "cost_nanos", "worker_us"]
     halves = [func.sum(half) for number in summed for half in (number // 2**32, number % 2**32)]
-    query = select(group, func.count(), *halves).select_from(bills)
+    query = select(group, func.count(), *halves).select_from(bills).where(*conditions(tenant, run, first, last))
     if by is not None:
         query = query.group_by(group)
-    if tenant is not None:
-        query = query.where(bills.c.tenant == _stored_name(tenant))
-    if run is not None:
-        query = query.where(bills.c.run == _stored_name(run))
-    if first is not None:
-        query = query.where(bills.c.finished_ns >= _start_ns((first - EPOCH).days))
-    if last is not None:
-        query = query.where(bills.c.finished_ns < _start_ns((last - EPOCH).days + 1))
     with db.transaction() as connection:
         found: Sequence[Any] = connection.execute(query.limit(limit)).all()
 
     rows = []
     for value, jobs, *sums in found:
-        name = (EPOCH + timedelta(days=value)).isoformat() if by == "day" else _loaded(value)
         totals = (int(high or 0) * 2**32 + int(low or 0) for high, low in zip(sums[::2], sums[1::2], strict=True))
-        rows.append(UsageRow(name, jobs, *totals))
+        rows.append(UsageRow(group_name(by, value), jobs, *totals))
     # Sorted here, since the two databases collate differently.
     return sorted(rows, key=lambda row: row.group or "")
+
+
+def group_column(by: Grouping | None) -> Label[Any]:
+    return (bills.c.finished_ns // DAY_NS if by == "day" else bills.c[by] if by else null()).label("usage_group")
+
+
+def group_name(by: Grouping | None, value: Any) -> str | None:
+    name: str | None = (EPOCH + timedelta(days=value)).isoformat() if by == "day" else _loaded(value)
+    return name
+
+
+def conditions(
+    tenant: str | None, run: str | None, first: date | None, last: date | None
+) -> Iterator[ColumnElement[bool]]:
+    start_ns, end_ns = span_ns(first, last)
+    if tenant is not None:
+        yield bills.c.tenant == _stored_name(tenant)
+    if run is not None:
+        yield bills.c.run == _stored_name(run)
+    if first is not None:
+        yield bills.c.finished_ns >= start_ns
+    if last is not None:
+        yield bills.c.finished_ns < end_ns
+
+
+def span_ns(first: date | None, last: date | None) -> tuple[int, int]:
+    """From the start of `first` to the end of `last`."""
+    return _start_ns(((first or date.min) - EPOCH).days), _start_ns(((last or date.max) - EPOCH).days + 1)
 
 
 def _start_ns(day: int) -> int:
@@ -166,12 +202,18 @@ def bill_of(key: str, result: Result) -> Bill:
     return _loaded_bill(msgspec.structs.astuple(_stored_bill(key, result)))
 
 
-def _insert_sqlite(connection: Connection, rows: list[Bill]) -> int:
+def _insert_sqlite(connection: Connection, rows: list[Bill]) -> list[Bill]:
     # As tuples: SQLAlchemy's binding of each parameter by name costs more than inserting the row.
-    return connection.exec_driver_sql(_SQLITE_INSERT, list(map(msgspec.structs.astuple, rows))).rowcount
+    count = connection.exec_driver_sql(_SQLITE_INSERT, list(map(msgspec.structs.astuple, rows))).rowcount
+    if count == len(rows):
+        return rows
+    # We hold the write lock, so the table's last rows are ours.
+    return [
+        Bill(*row) for row in connection.execute(select(bills).order_by(literal_column("rowid").desc()).limit(count))
+    ]
 
 
-def _insert_postgres(connection: Connection, rows: list[Bill]) -> int:
+def _insert_postgres(connection: Connection, rows: list[Bill]) -> list[Bill]:
     # The batch travels as one JSON parameter: binding twenty parameters a row costs more than inserting it.
     source = (
         func.json_to_recordset(cast(bindparam("rows", type_=Text), JSON))
@@ -179,8 +221,12 @@ def _insert_postgres(connection: Connection, rows: list[Bill]) -> int:
         .render_derived(with_types=True)
     )
     statement = postgresql.insert(bills).from_select(list(bills.c), select(source)).on_conflict_do_nothing()
-    counted = statement.execution_options(preserve_rowcount=True)
-    return connection.execute(counted, {"rows": msgspec.json.encode(rows).decode()}).rowcount
+    returning = statement.returning(bills.c.key, bills.c.queued_ns)
+    new = connection.execute(returning, {"rows": msgspec.json.encode(rows).decode()}).all()
+    if len(new) == len(rows):
+        return rows
+    by_key = {(row.key, row.queued_ns): row for row in reversed(rows)}
+    return [by_key[key, queued_ns] for key, queued_ns in new]
 
 
 def _stored_bill(key: str, result: Result) -> Bill:
@@ -215,10 +261,11 @@ def _stored_bill(key: str, result: Result) -> Bill:
     text = "".join(names) + (bill.error_code or "")
     if len(text) <= NAME_CHARS and text.isascii() and "\0" not in text and sum(map(abs, numbers)) <= INT64_MAX:
         return bill
-    return Bill(key, *(_stored(key, value) for value in msgspec.structs.astuple(bill)[1:]))
+    return Bill(key, *(stored(key, value) for value in msgspec.structs.astuple(bill)[1:]))
 
 
-def _stored(key: str, value: Any) -> Any:
+def stored(key: str, value: Any) -> Any:
+    """The value in a form that no database refuses."""
     if isinstance(value, int) and abs(value) > INT64_MAX:
         log.error("The bill for %s holds %d, which is beyond 64 bits; it is stored as the nearest value.", key, value)
         return INT64_MAX if value > 0 else -INT64_MAX

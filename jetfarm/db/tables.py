@@ -3,7 +3,7 @@
 from sqlalchemy import BigInteger, Column, Index, MetaData, PrimaryKeyConstraint, Table, Text
 
 # The newest migration. Revisions count up, so that telling older from newer needs no Alembic.
-REVISION = "0003"
+REVISION = "0004"
 # Not Alembic's default name: the database may hold another application's migrations too.
 REVISION_TABLE = "jetfarm_revision"
 
@@ -41,6 +41,21 @@ bills = Table(
     PrimaryKeyConstraint("key", "queued_ns", name="bills_pkey"),
     Index("bills_by_run", "run", "tenant"),
     Index("bills_by_finish", "finished_ns"),
+)
+
+# A row for each worker that has a configured cost. `bills.worker` names it.
+shifts = Table(
+    "shifts",
+    metadata,
+    Column("worker", Text, nullable=False),
+    Column("model", Text, nullable=False),
+    Column("provider", Text, nullable=False),
+    Column("hourly_cost", BigInteger, nullable=False),  # nanos
+    Column("input_cost", BigInteger, nullable=False),  # nanos for a million tokens
+    Column("output_cost", BigInteger, nullable=False),
+    Column("started_ns", BigInteger, nullable=False),
+    Column("seen_ns", BigInteger, nullable=False),
+    PrimaryKeyConstraint("worker", name="shifts_pkey"),
 )
 
 # A row is added, and later perhaps revoked. Nothing else changes it, and none is deleted.
