@@ -96,7 +96,7 @@ async def follow(path: Path | None, started_with: Config, role: Reconfigurable, 
 
 def needing_restart(old: Config, new: Config) -> list[str]:
     def serving(config: Config, model: str) -> ModelSettings:
-        return config.models.get(model, ModelSettings()).without_prices
+        return msgspec.structs.replace(config.models.get(model, ModelSettings()).without_prices, scaling=None)
 
     return [
         *(name for name in READ_AT_START if getattr(old, name) != getattr(new, name)),

@@ -3,6 +3,7 @@
 import re
 from urllib.parse import urlsplit
 
+from jetfarm.config.scaling import check_scaling
 from jetfarm.config.settings import AliasSettings, Config, Key, ModelSettings, WrongSetting
 from jetfarm.errors import BadInput
 from jetfarm.protocol import limits
@@ -26,6 +27,7 @@ def check(config: Config) -> None:
         _check_model(name, model)
     for name, alias in config.aliases.items():
         _check_alias(config, name, alias)
+    check_scaling(config)
 
 
 def url_fault(url: str) -> str | None:

@@ -17,6 +17,8 @@ Seconds = Annotated[float, Meta(ge=1, le=1e9)]
 Size = Annotated[int, Meta(ge=1, le=2**31)]
 Wait = Annotated[float, Meta(ge=0, le=1e9)]
 Weight = Annotated[float, Meta(ge=0, le=1e6)]
+Workers = Annotated[int, Meta(ge=0, le=10_000)]
+Delay = Annotated[float, Meta(ge=0, le=86_400)]
 
 MIB = 1024 * 1024
 
@@ -107,6 +109,31 @@ class GatewaySettings(_Section, frozen=True):
     drain_s: Annotated[float, Meta(ge=0, le=86_400)] = 20.0
 
 
+class Shift(_Section, frozen=True):
+    """One entry in a schedule of minimums."""
+
+    min_workers: Workers
+    days: str = "mon-sun"
+    hours: str = "00:00-24:00"
+
+
+class ScalingSettings(_Section, frozen=True):
+    """None leaves a key to `[scaling]`, or to its default in scaling.py."""
+
+    min_workers: Workers | None = None
+    max_workers: Workers | None = None
+    interactive_wait_s: Annotated[float, Meta(ge=0.01, le=1e9)] | None = None
+    standard_wait_s: Seconds | None = None
+    bulk_wait_s: Seconds | None = None
+    fall_after_s: Delay | None = None
+    sleep_after_s: Delay | None = None
+    tokens_per_s: Annotated[float, Meta(ge=1, le=1e9)] | None = None
+    start_s: Delay | None = None
+    provision_s: Delay | None = None
+    time_zone: str | None = None
+    schedule: tuple[Shift, ...] | None = None
+
+
 class _Costed(_Section, frozen=True, kw_only=True):
     """What a million tokens cost the operator. The dispatcher tries the cheapest workers first."""
 
@@ -153,6 +180,7 @@ class ModelSettings(_Costed, frozen=True, kw_only=True):
     quantize: str | None = None
     engine_args: dict[str, Any] = {}
     providers: dict[str, ProviderSettings] = {}
+    scaling: ScalingSettings | None = None
 
     @property
     def without_prices(self) -> "ModelSettings":
@@ -210,6 +238,7 @@ class Config(_Section, frozen=True):
     dispatcher: DispatcherSettings = DispatcherSettings()
     worker: WorkerSettings = WorkerSettings()
     gateway: GatewaySettings = GatewaySettings()
+    scaling: ScalingSettings = ScalingSettings()
     models: dict[str, ModelSettings] = {}
     aliases: dict[str, AliasSettings] = {}
     tenants: dict[str, TenantSettings] = {}
