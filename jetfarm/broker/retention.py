@@ -8,6 +8,7 @@ from jetfarm.broker.cancels import marker_seq
 from jetfarm.broker.connection import Connection
 from jetfarm.broker.consumers import NS
 from jetfarm.broker.jetstream import Stored
+from jetfarm.broker.overview import LEDGER
 from jetfarm.protocol.subjects import unescape
 
 LOG_KEPT_S = 60.0  # after that, a reader takes an ended job's text from its result
@@ -24,6 +25,17 @@ async def trim(connection: Connection, retention_s: float, billed_seq: int) -> N
     await _trim_results(connection, expired_ns, billed_seq)
     await _trim_cancels(connection)
     await _trim_objects(connection, now_ns)
+
+
+async def forget_what_is_billed(connection: Connection) -> int:
+    """The ledgers then start from the oldest result, and remove none until they are past it. Returns how many."""
+    stream = connection.names.results_stream
+    try:
+        await jetstream.api(connection, f"CONSUMER.DELETE.{stream}.{LEDGER}", jetstream.Reply)
+    except jetstream.ApiError as error:
+        if error.code != jetstream.CONSUMER_NOT_FOUND:
+            raise
+    return (await jetstream.stream_info(connection, stream)).state.messages
 
 
 async def _trim_token_log(connection: Connection, before_ns: int, expired_ns: int) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from jetfarm.cli.commands import deployment, farm, files, jobs, keys, runs
+from jetfarm.cli.commands import checks, deployment, farm, files, jobs, keys, runs
 from jetfarm.cli.engine_flags import EngineFlags
 from jetfarm.cli.groups import with_groups
 from jetfarm.cli.place import Place
@@ -31,6 +31,7 @@ PANELS: dict[str, tuple[Callable[..., None], ...]] = {
         farm.status,
         farm.usage,
         farm.audit,
+        checks.doctor,
     ),
     "For deployments": (
         deployment.dispatcher,
@@ -38,6 +39,7 @@ PANELS: dict[str, tuple[Callable[..., None], ...]] = {
         deployment.ledger,
         deployment.gateway,
         deployment.migrate,
+        deployment.rebill,
         deployment.permissions,
     ),
 }

@@ -10,10 +10,12 @@ from typer import Option
 from jetfarm.cli import loop, ports
 from jetfarm.cli.engine_flags import EngineFlags
 from jetfarm.cli.extras import GATEWAY, require, require_engine
-from jetfarm.cli.options import LOOPBACK, MODEL, ApiHost, ApiPort, Host, Port
+from jetfarm.cli.options import LOOPBACK, MODEL, ApiHost, ApiPort, Host, MetricsHost, MetricsPort, Port
 from jetfarm.cli.place import Place
 from jetfarm.errors import BadInput
 from jetfarm.protocol.subjects import Subjects
+
+REBILL_OUTAGE_S = 15.0  # outlasts an election
 
 
 def dispatcher(
@@ -51,7 +53,7 @@ def worker(
     from jetfarm.cli import roles
 
     load = functools.partial(recipe.load, threads=threads)
-    loop.run(roles.serve_worker(place, host, port, model, load, recipe.origin, recipe.edition))
+    loop.run(roles.serve_worker(place, host, port, model, load, recipe.origin, recipe.edition, recipe.hourly_nanos))
 
 
 def ledger(
@@ -71,6 +73,8 @@ def gateway(
     *,
     port: ApiPort = 8000,
     host: ApiHost = LOOPBACK,
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = LOOPBACK,
     place: Place,
     watch: Annotated[Path | None, Option(hidden=True, help="The file to follow, where --config is a copy.")] = None,
     inherited: Annotated[int | None, Option("--socket", hidden=True, help="The listener of `jetfarm up`.")] = None,
@@ -81,7 +85,10 @@ def gateway(
     with ports.listen(host, port) if inherited is None else socket.socket(fileno=inherited) as listener:
         from jetfarm.cli.gateway import serve_gateway
 
-        loop.run(serve_gateway(place, listener, watch or place.followed_path(), inherited is not None, expect))
+        operators = None if metrics_port is None else (metrics_host, metrics_port)
+        loop.run(
+            serve_gateway(place, listener, watch or place.followed_path(), inherited is not None, expect, operators)
+        )
 
 
 def migrate(*, place: Place) -> None:
@@ -90,6 +97,18 @@ def migrate(*, place: Place) -> None:
     from jetfarm.cli import launcher
 
     print(f"{launcher.migrate(place.db_url())} is up to date.")
+
+
+def rebill(*, place: Place) -> None:
+    """After the database is restored: have the ledgers bill each retained result that it lacks."""
+    from jetfarm.broker import retention
+    from jetfarm.broker.connection import connected
+
+    async def rewind() -> int:
+        async with connected(*place.broker(), REBILL_OUTAGE_S) as connection:
+            return await retention.forget_what_is_billed(connection)
+
+    print(f"The ledgers will read {loop.run(rewind()):,} results again. None is billed twice.")
 
 
 def permissions(*, place: Place) -> None:
