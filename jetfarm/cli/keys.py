@@ -35,7 +35,7 @@ def expiry_s(text: str, now_s: float) -> int:
 
 
 def create(
-    place: Place, tenant: str, name: str, models: Sequence[str] | None, priority: str, expires: str | None
+    place: Place, tenant: str | None, name: str, models: Sequence[str] | None, priority: str, expires: str | None
 ) -> None:
     now_s = time.time()
     expires_s = None if expires is None else expiry_s(expires, now_s)
@@ -48,7 +48,7 @@ def create(
         keys.add(db, key)
         first = keys.tally(db).created == 1
     print(secret, flush=True)
-    _say(f"Created the key {key.id} for the tenant {tenant!r}, in {db}. Keep it now: it cannot be shown again.")
+    _say(f"Created the key {key.id} for {_owner(key)}, in {db}. Keep it now: it cannot be shown again.")
     if first:
         _say("It is the first, so from now on this farm's gateways serve no request without a key.")
 
@@ -61,7 +61,7 @@ def show(place: Place, tenant: str | None, *, as_json: bool) -> None:
     rows = [
         {
             "id": key.id,
-            "tenant": key.tenant,
+            "tenant": key.tenant or None,
             "name": key.name,
             "state": key.state(now_s),
             "models": key.models,
@@ -77,6 +77,9 @@ def show(place: Place, tenant: str | None, *, as_json: bool) -> None:
     elif rows:
         names = [name for name in rows[0] if name != "revoked"]
         shown = (row | {"models": ", ".join(key.models or ["all"])} for row, key in zip(rows, found, strict=True))
+        shown = (
+            row if row["tenant"] else row | {"tenant": "(operator)", "models": "", "priority": ""} for row in shown
+        )
         print_table(names, (), ([row[name] or "-" for name in names] for row in shown))
     else:
         print("There are no keys. `jetfarm keys create --tenant NAME` makes one.")
@@ -87,7 +90,11 @@ def revoke(place: Place, id_or_secret: str) -> None:
         raise BadInput(f"There are no keys in {place.home}. Name the farm's --home or --db.")
     with _opened(place) as db:
         key = keys.revoke(db, id_or_secret, time.time())
-    print(f"The key {key.id} of the tenant {key.tenant!r} is revoked.")
+    print(f"The key {key.id} of {_owner(key)} is revoked.")
+
+
+def _owner(key: keys.Key) -> str:
+    return "an operator" if key.tenant == keys.OPERATOR else f"the tenant {key.tenant!r}"
 
 
 @contextlib.contextmanager

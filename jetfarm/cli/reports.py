@@ -31,7 +31,7 @@ AUDIT_OUTAGE_S = 30.0
 LEDGER_WAIT_S = 3.0
 
 
-def _console() -> Console:
+def plain_console() -> Console:
     console = Console(markup=False, highlight=False, emoji=False)  # names are users' text
     if not console.is_terminal:
         console.width = 1000
@@ -47,7 +47,7 @@ def _table(text: Sequence[str], numbers: Sequence[str], rows: Iterable[Sequence[
 
 
 def print_table(text: Sequence[str], numbers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    _console().print(_table(text, numbers, rows))
+    plain_console().print(_table(text, numbers, rows))
 
 
 def _print_csv(names: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -67,7 +67,7 @@ async def status(place: Place, *, as_json: bool) -> None:
                 del lease[name]
         print(json.dumps(report, indent=2))
         return
-    console = _console()
+    console = plain_console()
     console.print(
         f"Dispatchers: {len(seen.dispatchers)}. Workers: {len(seen.workers)}. "
         f"Unfinished jobs: {sum(queue.jobs for queue in seen.queues):,}. "
@@ -110,7 +110,7 @@ async def usage(
     form: Literal["table", "json", "csv"],
 ) -> None:
     require("server", "sqlalchemy")
-    from jetfarm.db import bills
+    from jetfarm.db import costs
     from jetfarm.db.database import Database
 
     await _let_ledger_catch_up(place)
@@ -118,11 +118,12 @@ async def usage(
     if place.has_db():
         with contextlib.closing(Database(url)) as db:
             db.check()
-            found = bills.usage(db, by, tenant=tenant, run=run, first=first, last=last)
+            found = costs.costs(db, by, tenant=tenant, run=run, first=first, last=last)
     if place.nats and url == place.default_db_url:
         print(f"These are the bills in {place.default_db}. Pass --db for another farm's.", file=sys.stderr)
-    names = ("jobs", "prompt_tokens", "cached_tokens", "completion_tokens", "worker_seconds", "cost")
-    rows = [
+    names = ["jobs", "prompt_tokens", "cached_tokens", "completion_tokens", "worker_seconds", "cost"]
+    titles = ["jobs", "prompt", "cached", "completion", "worker s", "cost"]
+    rows: list[tuple[object, ...]] = [
         (
             row.group,
             row.jobs,
@@ -132,15 +133,22 @@ async def usage(
             round(row.worker_us / 1e6, 3),
             money_text(row.cost_nanos),
         )
-        for row in found
+        for row in (each.usage for each in found)
     ]
+    if any(each.work_nanos or each.idle_nanos for each in found):
+        names += ["billed_per_million", "work_cost", "work_per_million", "idle_cost"]
+        titles[-1:] = ["billed", "billed/M", "work cost", "work cost/M", "idle cost"]
+        blank = {"json": None, "csv": "", "table": "-"}[form]
+        for index, each in enumerate(found):
+            amounts = (each.billed_per_million, each.work_nanos, each.work_per_million, each.idle_nanos)
+            rows[index] += tuple(blank if nanos is None else money_text(nanos) for nanos in amounts)
     if form == "csv":
         _print_csv((by, *names), rows)
     elif form == "json":
         print(json.dumps([dict(zip((by, *names), row, strict=True)) for row in rows], indent=2))
     elif rows:
         rows = [(row[0] or "-", *row[1:]) for row in rows]
-        print_table((by,), ("jobs", "prompt", "cached", "completion", "worker s", "cost"), rows)
+        print_table((by,), titles, rows)
     else:
         print("Nothing has been billed on those days." if first or last else "Nothing has been billed.")
 

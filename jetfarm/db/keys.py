@@ -17,6 +17,7 @@ from jetfarm.protocol import limits
 from jetfarm.protocol.subjects import PRIORITIES, check_name
 
 MOST_MODELS = 256  # that one key lists
+OPERATOR = ""  # in place of a tenant, none of which can have that name
 
 # A key begins with its id, so whoever finds one can tell which it is. The rest is 192 random bits.
 _ID = re.compile(r"jf-[0-9a-f]{12}")
@@ -60,7 +61,7 @@ def digest_of(secret: str) -> str:
 
 
 def mint(
-    tenant: str,
+    tenant: str | None,
     now_s: float,
     *,
     name: str = "",
@@ -68,8 +69,8 @@ def mint(
     priority: str = PRIORITIES[0],
     expires_s: int | None = None,
 ) -> tuple[str, Key]:
-    """A new key, and the row to `add` for it."""
-    check_name("tenant", tenant, limits.TENANT_BYTES)
+    """A new key, and the row to `add` for it. With no tenant it is an operator's."""
+    tenant = OPERATOR if tenant is None else check_name("tenant", tenant, limits.TENANT_BYTES)
     check_name("key's name", name, limits.NAME_BYTES, may_be_empty=True)
     allowed = None if models is None else tuple({check_name("model", each, limits.MODEL_BYTES): 0 for each in models})
     if allowed is not None and len(allowed) > MOST_MODELS:

@@ -8,7 +8,8 @@ from typer import Option
 
 from jetfarm.cli import loop
 from jetfarm.cli.engine_flags import EngineFlags
-from jetfarm.cli.options import LOOPBACK, MODEL, ApiHost, ApiPort, Json
+from jetfarm.cli.extras import require
+from jetfarm.cli.options import LOOPBACK, MODEL, ApiHost, ApiPort, Json, MetricsHost, MetricsPort
 from jetfarm.cli.place import Place
 from jetfarm.errors import BadInput
 
@@ -24,6 +25,8 @@ def up(
     port: ApiPort = 8000,
     nats_port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 4222,
     host: ApiHost = LOOPBACK,
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = LOOPBACK,
     flags: EngineFlags,
     place: Place,
 ) -> None:
@@ -33,11 +36,26 @@ def up(
     loop.run(farms.up(place, model, workers, flags, host, port, nats_port))
 
 
-def status(*, as_json: Json = False, place: Place) -> None:
+def status(
+    *,
+    watch: Annotated[bool, Option("--watch", help="Keep showing it, with runs, charts, spend and errors.")] = False,
+    span: Annotated[
+        Literal["15m", "1h", "24h"] | None, Option(help="How far --watch looks back.", show_default="15m")
+    ] = None,
+    as_json: Json = False,
+    place: Place,
+) -> None:
     """Show workers, queues, and why any job is waiting."""
+    if watch:
+        require("server", "sqlalchemy")
+        from jetfarm.cli.watch import watch as keep_showing
+
+        return loop.run(keep_showing(place, span or "15m", as_json=as_json))
+    if span:
+        raise BadInput("--span is for --watch. Pass both.")
     from jetfarm.cli import reports
 
-    loop.run(reports.status(place, as_json=as_json))
+    return loop.run(reports.status(place, as_json=as_json))
 
 
 def usage(

@@ -7,11 +7,15 @@ from typer import Argument, Option
 from jetfarm.cli.extras import require
 from jetfarm.cli.options import Json
 from jetfarm.cli.place import Place
+from jetfarm.errors import BadInput
 
 
 def create(
     *,
-    tenant: Annotated[str, Option(help="Whose jobs, bills and limits its requests are.")],
+    tenant: Annotated[str | None, Option(help="Whose jobs, bills and limits its requests are.")] = None,
+    operator: Annotated[
+        bool, Option("--operator", help="In place of a tenant: it sees the whole farm on the page, and runs no jobs.")
+    ] = False,
     models: Annotated[
         list[str] | None, Option("--model", help="A model or alias that it may use; repeatable.", show_default="all")
     ] = None,
@@ -25,6 +29,10 @@ def create(
     place: Place,
 ) -> None:
     """Make a key and print it, this once. From the first key on, every gateway asks for one."""
+    if operator == (tenant is not None):
+        raise BadInput("Pass either --tenant NAME, for a key to the API, or --operator, for one to the whole page.")
+    if operator and (models or priority != "interactive"):
+        raise BadInput("An operator's key runs no jobs, so it takes no --model or --priority.")
     require("server", "sqlalchemy")
     from jetfarm.cli import keys
 

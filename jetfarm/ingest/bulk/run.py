@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Literal, TypeVar
 
+from jetfarm.broker.progress import Progress, telling
 from jetfarm.broker.results import Cursor
 from jetfarm.errors import BadInput, InvalidJob, JetfarmError, RunStopped
 from jetfarm.ingest.bulk.answers import Outcome, outcome_of
@@ -241,13 +242,17 @@ class BulkRun:
         left_to_farm = options.detach or (plan.waiting and any(each.detached for each in earlier.values()))
         self.stage = "running"
         try:
-            await exchange.run()
+            async with telling(farm._connection, farm.tenant, lambda: self._progress(line.run)):
+                await exchange.run()
         except BaseException:
             if plan.waiting and not left_to_farm:
                 with contextlib.suppress(JetfarmError, TimeoutError):
                     await asyncio.wait_for(line.cancel(), CANCEL_S)
             raise
         return not (options.detach and (exchange.sent or plan.waiting))
+
+    def _progress(self, run: str) -> Progress:
+        return Progress(run, self.tally.rows, self.tally.done, self.tally.failed, next(iter(self.models), ""))
 
     def _heard(self, abouts: Mapping[str, About]) -> None:
         self._check_prices(abouts)

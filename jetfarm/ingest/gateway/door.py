@@ -85,6 +85,17 @@ class KeyDoor:
         }
 
     async def identify(self, request: Request) -> Caller:
+        if (caller := await self._caller(request)).tenant == keys.OPERATOR:
+            message = "An operator's key only opens the page. `jetfarm keys create --tenant` makes one for the API."
+            raise Refusal(403, "operator_key", message)
+        return caller
+
+    async def viewer(self, request: Request) -> str | None:
+        """The tenant whose part of the farm the request may see. None is the operator, who sees all."""
+        caller = await self._caller(request)
+        return None if caller is _ANYONE or caller.tenant == keys.OPERATOR else caller.tenant
+
+    async def _caller(self, request: Request) -> Caller:
         if not self.started.is_set():
             raise _cannot_check()
         scheme, _, secret = request.headers.get("authorization", "").strip().partition(" ")
@@ -138,6 +149,18 @@ def _refuse_web_pages(headers: Headers) -> None:
     own = f"http://{host}"
     if headers.get("origin", own).lower() != own or headers.get("sec-fetch-site") in ("cross-site", "same-site"):
         raise Refusal(403, "origin_not_allowed", "Without keys, no request with another site's Origin is served.")
+
+
+def is_local(request: Request) -> bool:
+    """Whether it comes from this machine, and neither through a proxy that says so nor from another site's page."""
+    headers = request.headers
+    if any(name in headers for name in ("forwarded", "x-forwarded-for", "x-real-ip", "via")):
+        return False
+    try:
+        _refuse_web_pages(headers)
+        return request.client is not None and ipaddress.ip_address(request.client.host).is_loopback
+    except (Refusal, ValueError):
+        return False
 
 
 def _names_loopback(host: str) -> bool:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from jetfarm.ingest.gateway import shapes
 from jetfarm.ingest.gateway.batches import shapes as batch_shapes
-from jetfarm.ingest.gateway.inference import IDEMPOTENCY_KEY_CHARS
+from jetfarm.ingest.gateway.calls import IDEMPOTENCY_KEY_CHARS
+from jetfarm.ingest.glance.shapes import Glance
 
 
 class Operation(NamedTuple):
@@ -25,14 +26,15 @@ def _parameter(place: str, name: str, description: str, **schema: object) -> Map
 
 
 _LAST_EVENT = _parameter("header", "Last-Event-ID", "The stream goes on after this event.")
+_ONCE = _parameter(
+    "header",
+    "Idempotency-Key",
+    "The same key again gets the same answer, and no second bill.",
+    minLength=1,
+    maxLength=IDEMPOTENCY_KEY_CHARS,
+)
 _REPEAT = (
-    _parameter(
-        "header",
-        "Idempotency-Key",
-        "The same key again gets the same answer, and no second bill.",
-        minLength=1,
-        maxLength=IDEMPOTENCY_KEY_CHARS,
-    ),
+    _ONCE,
     _parameter("header", "Cache-Control", "`no-cache` skips the response cache, and `no-store` keeps nothing in it."),
 )
 
@@ -71,11 +73,12 @@ OPERATIONS = {
         "downloadFile", "Download a file", other_content=["application/octet-stream"]
     ),
     "DELETE /v1/files/{file_id}": Operation("deleteFile", "Delete a file", batch_shapes.DeletedFile),
-    "POST /v1/batches": Operation("createBatch", "Run a file of requests", batch_shapes.Batch),
+    "POST /v1/batches": Operation("createBatch", "Run a file of requests", batch_shapes.Batch, parameters=[_ONCE]),
     "GET /v1/batches": Operation("listBatches", "List the tenant's batches", batch_shapes.BatchList),
     "GET /v1/batches/{batch_id}": Operation("retrieveBatch", "Describe a batch", batch_shapes.Batch),
     "POST /v1/batches/{batch_id}/cancel": Operation("cancelBatch", "Cancel a batch", batch_shapes.Batch),
     "GET /v1/usage": Operation("retrieveUsage", "Add up the tenant's bills", shapes.UsageReport),
+    "GET /v1/status": Operation("retrieveStatus", "What the page shows to this key", Glance),
     "GET /healthz": _health("checkHealth", "Whether the process is alive"),
     "GET /readyz": _health("checkReadiness", "Whether it can serve"),
     "GET /metrics": _health("readMetrics", "Metrics for Prometheus"),
