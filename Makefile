@@ -10,7 +10,7 @@ SENTENCE_TRANSFORMERS := .venv/sentence-transformers/.installed
 LM_EVAL := .venv/lm-eval/.installed
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py) $(shell find jetfarm -name '*.[ch]')
 
-.PHONY: help demo test test-vllm lint bench bench-vllm bench-gpu bench-embed bench-latency bench-schema bench-load bench-gateway bench-bulk bench-fleet chaos setup
+.PHONY: help demo test test-vllm lint bench bench-vllm bench-gpu bench-embed bench-latency bench-schema bench-load bench-gateway bench-bulk bench-fleet bench-scale chaos setup
 
 help:
 	@echo 'make demo           run a real model through a whole farm, and show the bill'
@@ -27,6 +27,7 @@ help:
 	@echo 'make bench-gateway  time the gateway against the LiteLLM proxy, and hold 2,000 streams open'
 	@echo 'make bench-bulk     time jetfarm run on a million rows against the farm itself'
 	@echo 'make bench-fleet    simulate the dispatcher on up to 1,000 workers'
+	@echo 'make bench-scale    simulate autoscaling beside fixed fleets'
 	@echo 'make chaos          kill and freeze every part of a cluster under load, and check the promises'
 	@echo 'make setup          only create .venv and find nats-server'
 
@@ -81,6 +82,9 @@ bench-bulk: setup
 
 bench-fleet: setup
 	$(BIN)/python -m benchmarks.fleet $(ARGS)
+
+bench-scale: setup
+	$(BIN)/python -m benchmarks.scale $(ARGS)
 
 chaos: setup
 	$(BIN)/python -m benchmarks.chaos $(ARGS)

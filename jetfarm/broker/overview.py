@@ -8,7 +8,7 @@ import msgspec
 from jetfarm.broker import jetstream, jobs, signals
 from jetfarm.broker.connection import Connection
 from jetfarm.errors import BrokerUnavailable, InvalidJob
-from jetfarm.protocol.fleet import Fleet, Lease, summary
+from jetfarm.protocol.fleet import Fleet, Lease, Scale, summary
 
 LEDGER = "ledger"  # the durable consumer that every ledger shares
 ROLL_CALL_S = 0.5
@@ -33,6 +33,7 @@ class Overview(msgspec.Struct, frozen=True):
     dead_letters: int
     aliases: dict[str, str]
     config_error: str
+    scaling: list[Scale] = []
 
 
 async def fleet(connection: Connection) -> Fleet:
@@ -96,4 +97,5 @@ async def overview(connection: Connection) -> Overview:
         dead_letters=(await jetstream.stream_info(connection, names.dead_stream)).state.messages,
         aliases=seen.aliases,
         config_error=seen.config_error,
+        scaling=seen.scaling,
     )

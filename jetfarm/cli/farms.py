@@ -5,10 +5,11 @@ import contextlib
 import logging
 import os
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 
 from jetfarm.broker.connection import public_url
 from jetfarm.cli import ports
+from jetfarm.cli.crew import Crew, span_of
 from jetfarm.cli.engine_flags import EngineFlags
 from jetfarm.cli.extras import GATEWAY, require, require_farm
 from jetfarm.cli.gpus import find_gpus
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 MOST_PRIVATE_MODELS = 4
 
 
-def _launches(place: Place, lineup: Lineup, workers: int | None) -> list[Launch]:
+def _launches(place: Place, lineup: Lineup, workers: int | Mapping[str, int] | None) -> list[Launch]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     gpus = find_gpus() if any(each.settings.device != "cpu" for each in lineup.local) else []
     found = launches(lineup, place.config, workers, gpus, cores)
@@ -35,20 +36,50 @@ def _launches(place: Place, lineup: Lineup, workers: int | None) -> list[Launch]
     return found
 
 
+def _crews(
+    place: Place, names: Sequence[str] | None, workers: int | None, max_workers: int, flags: EngineFlags
+) -> tuple[list[Launch], dict[str, Crew]]:
+    """What starts at once, and each local model's crew. Cores and cards are shared out for the largest farm."""
+    lineup = line_up(place.config, names, flags, None)
+    if not lineup.local:
+        raise BadInput("No model is loaded on this machine, so nothing would honour --max-workers.")
+    spans = {each.model: span_of(place.config, each.model, workers, max_workers) for each in lineup.local}
+    planned = _launches(place, lineup, {model: span.most for model, span in spans.items()})
+    crews = {
+        each.model: Crew(spans[each.model], [launch for launch in planned if launch.recipe is each])
+        for each in lineup.local
+    }
+    first = [launch for crew in crews.values() for launch in crew.launches[: crew.span.first]]
+    return first + [launch for launch in planned if launch.recipe in lineup.upstream], crews
+
+
 async def up(
-    place: Place, model: str | None, workers: int | None, flags: EngineFlags, host: str, port: int, nats_port: int
+    place: Place,
+    model: str | None,
+    workers: int | None,
+    flags: EngineFlags,
+    host: str,
+    port: int,
+    nats_port: int,
+    max_workers: int | None = None,
 ) -> None:
+    names = [model] if model else None
     with place.locating():
-        planned = _launches(place, line_up(place.config, [model] if model else None, flags, workers), workers)
+        if max_workers is None:
+            planned, crews = _launches(place, line_up(place.config, names, flags, workers), workers), dict[str, Crew]()
+        else:
+            planned, crews = _crews(place, names, workers, max_workers, flags)
     require("server", *GATEWAY)
     with place.locked(1.0), ports.listen(host, port) as listener, Family() as family:
-        farm, address = LocalFarm(place, family, planned, Front(listener, model)), ports.url_of(listener)
+        farm, address = LocalFarm(place, family, planned, Front(listener, model), crews), ports.url_of(listener)
         async with farm.running(nats_port):
             stop = Stop()
             print(f"NATS is at {public_url(farm.url)}, and health and metrics at {address}.", file=sys.stderr)
             print(f"OpenAI's API is at {address}/v1.", file=sys.stderr)
             for launch in farm.serving():
                 print(f"Serving {launch}.", file=sys.stderr)
+            for name, crew in crews.items():
+                print(f"Scaling {name} from {crew.span.first} up to {crew.span.most} worker(s).", file=sys.stderr)
             print("ready", flush=True)
             await stop.asked.wait()
             farm.drain, farm.hurry = not stop.at_once.is_set(), stop.at_once

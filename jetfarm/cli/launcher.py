@@ -7,12 +7,14 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from jetfarm.broker import jetstream, overview, signals
 from jetfarm.broker.connection import Connection, connected
 from jetfarm.cli import ports, processes
+from jetfarm.cli.autoscaling import Autoscaler
+from jetfarm.cli.crew import Crew
 from jetfarm.cli.lineup import Launch
 from jetfarm.cli.loop import BAD_INPUT
 from jetfarm.cli.nats_binary import find_nats_server
@@ -43,7 +45,15 @@ class Front(NamedTuple):
 
 
 class LocalFarm:
-    def __init__(self, place: Place, family: Family, launches: Sequence[Launch], front: Front | None = None) -> None:
+    def __init__(
+        self,
+        place: Place,
+        family: Family,
+        launches: Sequence[Launch],
+        front: Front | None = None,
+        crews: Mapping[str, Crew] | None = None,
+    ) -> None:
+        """`launches` start at once. The `crews` then grow and shrink."""
         self.url = place.nats or ""
         self.hurry = asyncio.Event()  # cuts the grace periods short
         self.drain = False
@@ -51,6 +61,7 @@ class LocalFarm:
         self._family = family
         self._launches = launches
         self._front = front
+        self._crews = crews or {}
         self._env = {name: value for name, value in os.environ.items() if name != "JETFARM_CONFIG"}
         self._env.setdefault("JETFARM_LOG", "warning")
         self._broker: list[Child] = []
@@ -78,6 +89,9 @@ class LocalFarm:
             stack.push_async_callback(self._stop_roles, connection)
             async with Tasks() as tasks:
                 tasks.spawn(self._family.supervise())
+                if self._crews:
+                    autoscaler = Autoscaler(place.config, self._crews, self._family, self._workers, self._worker)
+                    tasks.spawn(autoscaler.run(connection, place.config_path))
                 if private_to:
                     tasks.spawn(self._fail_when_unserved(private_to))
                 try:
@@ -181,7 +195,13 @@ class LocalFarm:
         await processes.stop(self._gateway, signal.SIGINT, STOP_S)
         workers = list(self._workers)
         if self.drain:
-            await processes.stop(workers, signal.SIGTERM, self._place.config.worker.drain_s + STOP_S, self.hurry)
+            drain_s = self._place.config.worker.drain_s + STOP_S
+            # These are draining already, and a second signal would cut that short.
+            leaving = [worker for crew in self._crews.values() for worker in crew.leaving]
+            await asyncio.gather(
+                processes.stop([each for each in workers if each not in leaving], signal.SIGTERM, drain_s, self.hurry),
+                processes.wait(leaving, drain_s, self.hurry),
+            )
         await processes.stop(workers, signal.SIGINT, STOP_S)
         dispatcher, ledger = self._services
         await processes.stop([dispatcher], signal.SIGINT, STOP_S)

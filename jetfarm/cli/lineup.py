@@ -79,19 +79,21 @@ def line_up(
 
 
 def _loads(config: Config, model: str, flags: EngineFlags, workers: int | None, *, named: bool) -> bool:
-    settings, alias = config.models.get(model, ModelSettings()), config.aliases.get(model)
-    if flags.forwards:
+    settings = config.models.get(model, ModelSettings())
+    if flags.forwards or config.is_bare(model):
         return False
-    if alias and model not in (*alias.split, *alias.fallback) and "/" not in model and not settings.names_engine:
-        return False  # a bare name for a fallback list; any entry under [models] is there for its prices
     if settings.workers == 0 or settings.only_providers:
         return named and (flags.loads or not settings.providers)  # the command line outranks the config
     return True
 
 
-def launches(lineup: Lineup, config: Config, workers: int | None, gpus: Sequence[Gpu], cores: int) -> list[Launch]:
+def launches(
+    lineup: Lineup, config: Config, workers: int | Mapping[str, int] | None, gpus: Sequence[Gpu], cores: int
+) -> list[Launch]:
+    """`workers` is one number for all the local models, or one for each."""
     local = {each.model: each for each in lineup.local}
-    seats = place([_demand(each, config, workers) for each in lineup.local], gpus)
+    counts = workers if isinstance(workers, Mapping) else dict.fromkeys(local, workers)
+    seats = place([_demand(each, config, counts[each.model]) for each in lineup.local if counts[each.model] != 0], gpus)
     threads = [f"--threads={config.worker.threads or max(cores // len(seats), 1)}"] if len(seats) > 1 else []
 
     def launch(recipe: Local, seat: Seat) -> Launch:

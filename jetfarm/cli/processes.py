@@ -127,6 +127,10 @@ async def stop(children: Sequence[Child], number: int, wait_s: float, hurry: asy
     """Signal them and wait a while. Whatever is left dies with its family."""
     for child in children:
         child.process.send_signal(number)
+    await wait(children, wait_s, hurry)
+
+
+async def wait(children: Sequence[Child], wait_s: float, hurry: asyncio.Event | None = None) -> None:
     deadline_s = time.monotonic() + wait_s
     while (
         not all(child.fate for child in children) and time.monotonic() < deadline_s and not (hurry and hurry.is_set())

@@ -28,7 +28,8 @@ class Reconfigurable(Protocol):
 class Reloader:
     """Compares contents, not times or inodes, so it sees an editor's rename and a swapped symlink alike."""
 
-    def __init__(self, path: Path, started_with: Config, role: Reconfigurable, name: str = "dispatcher") -> None:
+    def __init__(self, path: Path, started_with: Config, role: Reconfigurable, name: str | None = "dispatcher") -> None:
+        """With no `name` it logs nothing, for a process whose dispatcher says it all."""
         self._path = path
         self._started_with = self._applied = started_with
         self._role = role
@@ -66,7 +67,8 @@ class Reloader:
                 self._apply(self._parse(content))
             except BadInput as error:
                 self._role.config_error = str(error)
-                log.error("%s The %s keeps its earlier settings.", error, self._name)
+                if self._name:
+                    log.error("%s The %s keeps its earlier settings.", error, self._name)
 
     def _parse(self, content: bytes | str) -> Config:
         if isinstance(content, str):
@@ -81,6 +83,8 @@ class Reloader:
         kept = {name: getattr(self._started_with, name) for name in READ_AT_START}
         self._role.reconfigure(msgspec.structs.replace(config, **kept))
         self._applied = config
+        if not self._name:
+            return
         log.warning("The %s applied the aliases, prices, tenants and [%s] of %s.", self._name, self._name, self._path)
         if stale := needing_restart(self._started_with, config):
             log.warning("Changes to %s take effect only after a restart.", ", ".join(stale))

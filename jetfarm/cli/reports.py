@@ -20,7 +20,7 @@ from jetfarm.cli.extras import require
 from jetfarm.cli.place import Place
 from jetfarm.errors import JetfarmError
 from jetfarm.ingest.tables.delimited_output import guarded
-from jetfarm.protocol.fleet import Lease
+from jetfarm.protocol.fleet import Lease, Scale
 from jetfarm.protocol.money import money_text
 
 if TYPE_CHECKING:
@@ -79,6 +79,9 @@ async def status(place: Place, *, as_json: bool) -> None:
             for w in seen.workers
         )
         console.print("", _table(("worker", "model", "provider", "state"), ("running", "done", "tokens/s"), rows))
+    if seen.scaling:
+        numbers = ("desired", "serving", "backlog tokens", "a worker's tokens/s", "start s")
+        console.print("", _table(("model", "scaled by"), numbers, map(_scale_row, seen.scaling)))
     if seen.aliases:
         console.print("", _table(("alias", "stands for"), (), seen.aliases.items()))
     if seen.queues:
@@ -93,6 +96,11 @@ async def status(place: Place, *, as_json: bool) -> None:
         console.print(f"{_named(lease)} stopped: {lease.reason}")
     if seen.config_error:
         console.print(f"The dispatcher keeps its earlier settings: {seen.config_error}")
+
+
+def _scale_row(scale: Scale) -> tuple[object, ...]:
+    measured = ("-" if figure is None else round(figure) for figure in (scale.tokens_per_s, scale.start_s))
+    return (scale.model, scale.reason, scale.desired, scale.workers, scale.backlog_tokens, *measured)
 
 
 def _named(lease: Lease) -> str:

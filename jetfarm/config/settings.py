@@ -139,6 +139,7 @@ class _Costed(_Section, frozen=True, kw_only=True):
 
     input_cost: Decimal = Decimal(0)
     output_cost: Decimal = Decimal(0)
+    hourly_cost: Decimal = Decimal(0)  # of one worker; for reports, where it outranks the two above
 
     @property
     def cost(self) -> Price:
@@ -253,6 +254,13 @@ class Config(_Section, frozen=True):
         """An alias may have a price of its own, whatever serves it."""
         settings = self.models.get(name if name in self.models and not self.is_model(name) else served_model)
         return settings.price_at(priority) if settings else Price()
+
+    def is_bare(self, name: str) -> bool:
+        """Whether it only names a list of other models. Any entry under [models] is then there for its prices."""
+        alias, settings = self.aliases.get(name), self.models.get(name, ModelSettings())
+        return bool(
+            alias and name not in (*alias.split, *alias.fallback) and not ("/" in name or settings.names_engine)
+        )
 
     def is_model(self, name: str) -> bool:
         """False for an alias that stands only for other names."""

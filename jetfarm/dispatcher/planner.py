@@ -38,6 +38,7 @@ class Planner:
         self.aliases = Aliases(config)
         self.seats: dict[str, Seat] = {}
         self.returned: list[Entry] = []
+        self.on_end: Callable[[Entry, int, float], None] = lambda *_: None  # with its tokens and its seconds
         self._config = config
         self._name = name
         self._batches = 0
@@ -71,9 +72,15 @@ class Planner:
 
     def custody(self) -> Iterator[Ticket]:
         """The deliveries that the dispatcher must keep alive. Workers see to those that they hold."""
-        waiting = (entry for group in self._groups.values() for entry in group.waiting())
         bound = (entry for seat in self.seats.values() for entry in seat.staged + seat.flight)
-        return (entry.ticket for entry in itertools.chain(waiting, bound))
+        return (entry.ticket for entry in itertools.chain(self.waiting(), bound))
+
+    def waiting(self) -> Iterator[Entry]:
+        return (entry for group in self._groups.values() for entry in group.waiting())
+
+    def sent(self) -> Iterator[Entry]:
+        """The jobs that workers have, or are about to get."""
+        return (entry for seat in self.seats.values() for entry in (*seat.staged, *seat.flight, *seat.handed.values()))
 
     def unserved(self) -> Iterator[Unserved]:
         return (each for group in self._groups.values() for each in group.unserved())
@@ -284,6 +291,7 @@ class Planner:
             self._histories.pop(seq, None)
             if (tokens := lease.ended.get(seq)) is not None:
                 self._group(entry.lane.model).window.fairness.settle(entry, max(tokens, 1))
+                self.on_end(entry, tokens, 0.0 if entry.sent_s is None else now_s - entry.sent_s)
                 if tokens and entry.sent_s is not None:
                     seat.pace.observe(now_s - entry.sent_s, entry.size.work)
             if seq in self._adopted:

@@ -18,11 +18,14 @@ from jetfarm.dispatcher.admission import Admission, Refusal
 from jetfarm.dispatcher.budgets import Budgets, Stalled
 from jetfarm.dispatcher.election import Election
 from jetfarm.dispatcher.feed import Feed
+from jetfarm.dispatcher.figures import Figures, farm_samples
 from jetfarm.dispatcher.planner import CRASHES_ALONE, Planner
+from jetfarm.dispatcher.scaling.scaler import Scaler
 from jetfarm.errors import BrokerUnavailable, InvalidJob, JetfarmError
+from jetfarm.metrics.samples import Sample
 from jetfarm.protocol.about import About, Served
 from jetfarm.protocol.fleet import Batch, Fleet, Heartbeat, Holdings, Lease, Receipt, Ticket, summary
-from jetfarm.protocol.subjects import Lane, tenant_of
+from jetfarm.protocol.subjects import NO_MODEL, Lane, tenant_of
 from jetfarm.protocol.transcript import EXPIRED, Ending, failure
 from jetfarm.tasks import Tasks
 
@@ -37,6 +40,7 @@ TWIN_WAIT_S = 2.0
 HOLDINGS_AT_ONCE = 384  # tickets that are sure to fit one message
 LEASES_AT_ONCE = 256  # likewise
 MOST_UNSERVED = 256
+SCALES_AT_ONCE = 512  # models whose figures are sure to fit one message, beside the leases
 MOST_QUESTIONS = 64  # of one tenant, being answered
 
 POISON = failure("worker_crashed", f"The job crashed or hung {CRASHES_ALONE} workers while it ran alone on them.")
@@ -55,6 +59,8 @@ class Dispatcher:
         self._cancels = Cancels(connection)
         self._election = Election(self.name)
         self._planner = Planner(config, self.name)
+        self.scaler = Scaler(config, self._planner)
+        self.figures = Figures(self._planner, self._leads)
         self._feeds: dict[Lane, Feed] = {}
         self._busy: dict[Lane, set[str]] = {}  # the ack subjects of deliveries being admitted or ended
         self._buckets: set[str] = set()
@@ -80,6 +86,7 @@ class Dispatcher:
         """Apply new aliases, prices, tenants and `[dispatcher]` settings."""
         self.config_error = ""
         self._planner.configure(config)
+        self.scaler.config = config
         self._budgets.configure(config)
         self._changed.set()
 
@@ -96,9 +103,17 @@ class Dispatcher:
             targets=planner.aliases.targets,
             unserved=list(itertools.islice(planner.unserved(), MOST_UNSERVED)),
             unopened=self._budgets.unopened()[:MOST_UNSERVED],
+            scaling=[] if after else self.scaler.known()[:SCALES_AT_ONCE],
             config_error=self.config_error,
             more=most is not None and len(names) > most,
         )
+
+    async def gauges(self) -> list[Sample]:
+        """Of what this dispatcher leads. They are read from the broker, so it waits while that is away."""
+        connection, listed = self._connection, {*self._config.models, *self._config.aliases}
+        stored = await jobs.subjects_in_use(connection)
+        queues = list(self.figures.queue_samples(connection.names, stored, listed, time.time_ns()))
+        return queues + (await farm_samples(connection, time.time_ns()) if self._leads(NO_MODEL) else [])
 
     async def _start(self, stack: contextlib.AsyncExitStack) -> None:
         connection, names = self._connection, self._connection.names
@@ -158,10 +173,13 @@ class Dispatcher:
         if not (self._leaving or heartbeat.leaving or heartbeat.dispatcher in self._election.members):
             self._reply(self._connection.names.dispatchers, Heartbeat(self.name))
         self._election.hear(heartbeat, time.monotonic())
+        if heartbeat.dispatcher != self.name:
+            self.scaler.hear(heartbeat.scales, time.monotonic())
 
     def _on_wake(self, subject: str, _: str) -> None:
         with contextlib.suppress(InvalidJob):
-            self._feed(Lane.of_subject(subject))
+            self._feed(lane := Lane.of_subject(subject))
+            self.scaler.wake(lane.model)
 
     def _on_why(self, subject: str, reply: str) -> None:
         with contextlib.suppress(InvalidJob):
@@ -257,6 +275,8 @@ class Dispatcher:
 
     async def _admit(self, lane: Lane, delivery: Stored) -> None:
         self.counts["deliveries"] += 1
+        if delivery.deliveries > 1:
+            self.figures.note_retry(lane.model, self._config.models)
         entry = await self._admission.admit(lane, delivery)
         if entry is None:
             return
@@ -294,6 +314,7 @@ class Dispatcher:
     async def _end(self, ticket: Ticket, ending: Ending) -> None:
         await custody.end_early(self._connection, ticket, ending)
         self._planner.forget(ticket)
+        self.scaler.note_end(Lane(ticket.priority, ticket.model, ticket.tenant))
 
     async def _dispatch(self) -> None:
         while True:
@@ -304,6 +325,9 @@ class Dispatcher:
             planner.resign(self._leads)
             if not self._results_full and self._connection.connected:
                 for worker, batch in planner.plan(now_s):
+                    self.figures.note_batch(
+                        planner.seats[worker].lease.model, batch, self._config.dispatcher.batch_tokens
+                    )
                     self._tasks.spawn(self._send(worker, batch))
                 due_s = planner.next_due_s()
             await self._give_back()
@@ -399,9 +423,19 @@ class Dispatcher:
             for feed in self._feeds.values():
                 feed.stored = stored.get(self._connection.names.job(feed.lane), 0)
                 feed.model_busy = group(feed.lane.model) in busy or feed.lane in self._busy
-            for subject in stored:
+            lanes: dict[Lane, int] = {}
+            for subject, count in stored.items():
                 try:
-                    self._feed(self._connection.names.lane(subject))
+                    self._feed(lane := self._connection.names.lane(subject))
+                    lanes[lane] = count
                 except InvalidJob as error:
                     await self._admission.clear_misaddressed(subject, error)
+            await self._scale(lanes)
             await asyncio.sleep(SURVEY_S)
+
+    async def _scale(self, lanes: dict[Lane, int]) -> None:
+        """Peers are told first, so that one which has just taken a model over still gets its last figure."""
+        if len(self._election.members) > 1 and (scales := self.scaler.own()[:SCALES_AT_ONCE]):
+            heartbeat = Heartbeat(self.name, self._leaving, scales)
+            await signals.announce(self._connection, self._connection.names.dispatchers, heartbeat)
+        self.scaler.look(lanes, self._leads, time.monotonic(), time.time(), paused=self._results_full)

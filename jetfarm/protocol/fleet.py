@@ -7,6 +7,7 @@ import msgspec
 from jetfarm.protocol import limits
 from jetfarm.protocol.money import Price
 from jetfarm.protocol.results import ObjectRef
+from jetfarm.protocol.traces import Trace
 
 LeaseState = Literal["serving", "paused", "draining", "stopped", "failed"]
 
@@ -34,6 +35,7 @@ class Ticket(msgspec.Struct, kw_only=True):
     tokens: int = 0  # the dispatcher's estimate of the KV tokens that the job adds to its worker
     promoted: bool = False  # bulk work sent to meet its floor, which the engine runs as standard
     roomier: bool = False  # another worker has a longer context, so one that finds the job too long returns it
+    trace: Trace | None = None
 
 
 class Batch(msgspec.Struct, frozen=True, kw_only=True):
@@ -83,6 +85,7 @@ class Lease(msgspec.Struct, frozen=True, kw_only=True):
     running: int = 0
     latency_s: float = 0.0  # of late, to the first token of an interactive stream
     tokens_per_s: float = 0.0
+    start_s: float = 0.0  # what it took to load and warm up; 0 if unknown
     host: str = ""
     pid: int = 0
     dtype: str = ""
@@ -113,9 +116,22 @@ class Holdings(msgspec.Struct, frozen=True):
     lease: Lease
 
 
+class Scale(msgspec.Struct, frozen=True, kw_only=True):
+    """How many of the farm's own workers a model should have, as its leader sees it."""
+
+    model: str
+    desired: int
+    workers: int  # that are serving
+    reason: str  # the rule that set `desired`
+    backlog_tokens: int  # an estimate, of the jobs that wait
+    tokens_per_s: float | None = None  # of one full worker; None until measured
+    start_s: float | None = None  # likewise
+
+
 class Heartbeat(msgspec.Struct, frozen=True):
     dispatcher: str
     leaving: bool = False
+    scales: list[Scale] = []  # in some heartbeats, of models that it leads
 
 
 class Unserved(msgspec.Struct, frozen=True):
@@ -137,6 +153,7 @@ class Fleet(msgspec.Struct, frozen=True):
     targets: dict[str, list[str]] = {}  # the models behind each alias
     unserved: list[Unserved] = []
     unopened: list[str] = []  # tenants whose jobs wait until their spend is known
+    scaling: list[Scale] = []
     config_error: str = ""  # why the dispatcher kept its old settings
     more: bool = False  # further workers follow, for whoever asks again with the last one's name
 

@@ -21,7 +21,9 @@ from jetfarm.protocol import limits
 from jetfarm.protocol.fleet import Batch, Holdings, Lease, LeaseState, Origin, Receipt, Ticket
 from jetfarm.protocol.transcript import Meter
 from jetfarm.tasks import Tasks
+from jetfarm.telemetry import trail
 from jetfarm.workers.engines.interface import Capacity, Engine, EngineFailed, Misconfigured, Output, Request
+from jetfarm.workers.figures import Figures
 from jetfarm.workers.job import HeldJob
 from jetfarm.workers.tally import Departures, Latency, Load
 
@@ -64,6 +66,8 @@ class Worker:
         self.name = secrets.token_hex(6)
         self.started = asyncio.Event()
         self.state: LeaseState = "serving"
+        self.start_s = 0.0  # set by whoever loaded the engine
+        self.figures = Figures(model, config.tenants)
         self._connection = connection
         self._config = config
         self._model = model
@@ -142,6 +146,7 @@ class Worker:
             running=len(self._held),
             latency_s=self._latency.seconds(time.monotonic()),
             tokens_per_s=(capacity.prefill_tokens + capacity.decode_tokens) / (capacity.busy_s or 1),
+            start_s=self.start_s,
             host=self._host,
             pid=os.getpid(),
             dtype=capacity.dtype,
@@ -208,12 +213,13 @@ class Worker:
             self._held[ticket.seq] = (job, self._tasks.spawn(self._see_through(job)))
             self._by_request[job.request_id] = job
             self._load.count(ticket, 1)
+            self.figures.note_taken(ticket, job.watch)
             self._departures.forget(ticket.seq)
             self._judge(job)
         return True
 
     async def _see_through(self, job: HeldJob) -> None:
-        await job.run(self._submit, lambda: self._load.streams)
+        await trail.running(job.ticket, self.name, job.run(self._submit, lambda: self._load.streams))
         if job.returned:
             self._departures.note_return(job.ticket.seq, outgrown=job.outgrown)
         else:
@@ -280,7 +286,7 @@ class Worker:
         while True:
             outputs = await self._engine.outputs()
             self._drop_if_lapsed()
-            now_s = time.monotonic()
+            now_s, now_ns = time.monotonic(), time.time_ns()
             for output in outputs:
                 self._latency.stop(output.request_id, now_s, counts=bool(output.chunks) and not output.aborted)
                 if output.done:
@@ -288,6 +294,7 @@ class Worker:
                     self._watch_errors(output)
                 if job := self._by_request.get(output.request_id):
                     job.report(output)
+                    self.figures.note_output(job.ticket, job.watch, output, now_ns)
 
     def _watch_errors(self, output: Output) -> None:
         if output.error is None and not (output.aborted or output.returned):

@@ -22,6 +22,10 @@ def up(
     workers: Annotated[
         int | None, Option(min=0, max=64, help="For each model.", show_default="one for each GPU, or one")
     ] = None,
+    max_workers: Annotated[
+        int | None,
+        Option(min=1, max=64, help="Scale each model with its load, from --workers up to this.", show_default=False),
+    ] = None,
     port: ApiPort = 8000,
     nats_port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 4222,
     host: ApiHost = LOOPBACK,
@@ -33,7 +37,7 @@ def up(
     """Run a whole farm on this machine, for one model or all in the config. Prints `ready` once it takes jobs."""
     from jetfarm.cli import farms
 
-    loop.run(farms.up(place, model, workers, flags, host, port, nats_port))
+    loop.run(farms.up(place, model, workers, flags, host, port, nats_port, max_workers))
 
 
 def status(

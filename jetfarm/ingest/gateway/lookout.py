@@ -1,6 +1,7 @@
 """The gateway's picture of the fleet: which models there are, and whether one has room for an interactive job."""
 
 import asyncio
+import contextlib
 import time
 from collections import Counter
 from typing import NoReturn
@@ -13,6 +14,7 @@ from jetfarm.ingest.gateway.callers import Caller
 from jetfarm.ingest.gateway.refusals import Refusal
 from jetfarm.ingest.openai_requests import Asked
 from jetfarm.protocol.fleet import Fleet
+from jetfarm.protocol.subjects import Lane
 
 LOOK_EVERY_S = 0.5
 FRESH_S = 0.02  # a request is refused only on a picture as new as this
@@ -58,30 +60,35 @@ class Lookout:
         if not self._running[model]:
             del self._running[model]
 
-    async def priority_for(self, asked: Asked, caller: Caller, config: Config) -> str:
-        """Raises Refusal."""
-        try:
-            return self._priority_for(asked, caller, config)
-        except Refusal:
-            await self.look()
-            return self._priority_for(asked, caller, config)
+    async def priority_for(self, asked: Asked, caller: Caller, config: Config) -> tuple[str, Refusal | None]:
+        """With the refusal for overload, which is due only if the request needs a worker. Raises any other."""
+        with contextlib.suppress(Refusal):
+            priority, overload = self._priority_for(asked, caller, config)
+            if not overload:
+                return priority, None
+        await self.look()
+        priority, overload = self._priority_for(asked, caller, config)
+        if overload and not prospects.serving(self.fleet, asked.model):
+            # A request that is turned away leaves no job behind to wake a model that sleeps.
+            await self._connection.send(self._connection.names.wake(Lane(priority, asked.model, caller.tenant)))
+        return priority, overload
 
-    def _priority_for(self, asked: Asked, caller: Caller, config: Config) -> str:
+    def _priority_for(self, asked: Asked, caller: Caller, config: Config) -> tuple[str, Refusal | None]:
         model, leases = asked.model, prospects.serving(self.fleet, asked.model)
         if not (leases or asked.background or model in self.models(config)):
             raise Refusal(404, "model_not_found", f"There is no model {model!r}. /v1/models lists them.", param="model")
         leases = prospects.able(leases, asked)
         wanted = asked.priority or caller.highest_priority
         if wanted != "interactive" or (asked.background and not asked.priority):
-            return "standard" if wanted == "interactive" else wanted
+            return "standard" if wanted == "interactive" else wanted, None
         # Leases know nothing yet of a burst that came since they were read. Below 0 is no room: those may be queued.
         room = prospects.interactive_room(leases, config.gateway.first_token_s)
         room -= max(self._running[model] - self._running_then[model], 0)
         room = min(room, sum(lease.slots for lease in leases) - self._running[model])
         if room >= min(len(asked.parts) * asked.choices, max((lease.slots for lease in leases), default=1)):
-            return wanted
+            return wanted, None
         if not asked.priority:
-            return "standard"
+            return "standard", None
         why = "is overloaded" if leases else "has no worker"
         message = f"The model {model!r} {why}, so it cannot answer at once. With another `service_tier` it would wait."
-        raise Refusal(503, "overloaded", message, retry_after_s=1)
+        return wanted, Refusal(503, "overloaded", message, retry_after_s=1)

@@ -1,0 +1,1 @@
+"""Autoscaling beside fixed fleets, in simulation."""
