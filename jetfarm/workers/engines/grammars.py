@@ -18,6 +18,13 @@ _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 _MARKER = re.compile(f"({'|'.join(map(re.escape, MARKERS))})")
 _OPENING_KEYWORDS = {"additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref"}
+# In JSON text, where no string has a bare quote. Pydantic writes such a pattern for a decimal, and Zod for an address.
+_PATTERN = re.compile(r'(?<=[{ ])"pattern": "(?:[^"\\]|\\.)*"')
+_LOOK_AROUND = re.compile(r"\(\?<?[=!]")
+# In llguidance's errors:
+_QUOTED_GRAMMAR = re.compile(r"\n *\d+ \| |\n<")
+_LINE = re.compile(r"\bat (\d+)\(\d+\): ")
+_COSTLY = ("too many", "too large", "too big", "too complex", "toocomplex", "fuel", "max is", "stack level")
 
 
 def grammar_of(body: Generation, syntax: CallSyntax | None = None) -> str | None:
@@ -72,7 +79,10 @@ def _literal(text: str, syntax: CallSyntax) -> str:
 
 
 def _json(schema: dict[str, Any], strict: bool) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": _OPTIONS if strict else _OPTIONS | _LENIENT})
+    text = json.dumps(schema | {"x-guidance": _OPTIONS if strict else _OPTIONS | _LENIENT})
+    if not strict:  # however lenient, llguidance refuses look-around
+        text = _PATTERN.sub(lambda found: '"$comment": ""' if _LOOK_AROUND.search(found[0]) else found[0], text)
+    return f"%json {text}"
 
 
 def _arguments_schema(function: Function) -> dict[str, Any]:
@@ -85,3 +95,29 @@ def _arguments_schema(function: Function) -> dict[str, Any]:
     if plain and all(isinstance(name, str) and name in schema["properties"] for name in required):
         schema["additionalProperties"] = False
     return schema
+
+
+def explained(failure: str, grammar: str) -> str:
+    """One of llguidance's errors, in the terms of the body that the grammar came from."""
+    lines = _QUOTED_GRAMMAR.split(failure)[0].splitlines()
+    cause = " ".join(line.strip()[:200] for line in lines if line.strip(" ^"))
+    place = _LINE.search(cause)
+    schema = _schema_at(grammar, int(place[1]) if place else 0)
+    cause = cause.partition("failed to compile JSON schema: ")[2] or cause
+    cause = cause.replace("Unimplemented keys", "Unsupported keywords")[: limits.ERROR_CHARS // 2].rstrip(".")
+    if any(sign in cause.lower() for sign in _COSTLY):
+        return f"{schema} is too costly to follow: {cause}. Simplify it."
+    if cause.startswith("NoExtension"):
+        cause = "no answer can meet it"
+    return f"{schema} cannot be followed: {cause}."
+
+
+def _schema_at(grammar: str, line: int) -> str:
+    """Lines count from 1, and 0 is for a fault that has none."""
+    rules = dict(enumerate(grammar.split("\n"), 1))
+    if rules.get(line, "").startswith("arguments_"):
+        name = rules[line - 1].split('\\"')[3]  # from the call's head, in the rule before
+        return f"The schema of {name} in `tools`"
+    if "\ncalls: " not in grammar or rules.get(line, "").startswith("answer: "):
+        return "The schema in `response_format`"
+    return "A schema in `tools` or `response_format`" if "\nanswer: " in grammar else "A schema in `tools`"

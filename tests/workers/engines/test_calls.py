@@ -181,3 +181,11 @@ def test_only_a_strict_function_is_refused_for_a_keyword_that_no_grammar_can_kee
     assert "uniqueItems" in llguidance.LLMatcher.validate_grammar(model.prompt(tools=tools(strict=True))[1].grammar)
     with pytest.raises(InvalidJob, match="`parameters` of tag"):
         model.prompt(tools=tools(parameters={"type": "array"}))
+
+
+def test_a_function_that_is_not_strict_loses_only_its_patterns_that_look_around():
+    model = Model("plain")
+    fields = {"price": {"type": "string", "pattern": r'^(?!^[-+."]*$)\d*$'}, "pattern": {"pattern": "^a+$"}}
+    tools = [{"type": "function", "function": {"name": "buy", "parameters": {"properties": fields}}}]
+    for arguments, allowed in [('{"price": "12", "pattern": "a"}', True), ('{"price": "12", "pattern": "b"}', False)]:
+        assert model.allows(model.format.spelled([("buy", arguments)]), tools=tools) == allowed

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from jetfarm.protocol import limits
 from jetfarm.protocol.results import Error
-from jetfarm.workers.engines.torch.guide import Alphabet, Guide, explained
+from jetfarm.workers.engines.grammars import explained
+from jetfarm.workers.engines.torch.guide import Alphabet, Guide
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -128,13 +129,13 @@ class GrammarCache:
             return Error("engine_error", f"This worker cannot follow a schema: {error!r}"[: limits.ERROR_CHARS])
         matcher.compute_bitmask()  # some faults show only now, and every copy inherits the work
         if matcher.is_error():
-            return Error("invalid_job", explained(matcher.get_error()))
+            return Error("invalid_job", explained(matcher.get_error(), grammar))
         lock = threading.Lock()
 
         def new_guide() -> Guide:
             with lock:
                 copy = matcher.deep_copy()
-            return Guide(copy, self._alphabet)
+            return Guide(copy, self._alphabet, grammar)
 
         return new_guide
 

@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from jetfarm.protocol import limits
 from jetfarm.protocol.results import Error
+from jetfarm.workers.engines.grammars import explained
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -36,8 +36,9 @@ class _Place:
 class Guide:
     """For one thread at a time. The matcher may stand ahead of the answer, on a draft, and is taken back when wrong."""
 
-    def __init__(self, matcher: "LLMatcher", alphabet: Alphabet) -> None:
+    def __init__(self, matcher: "LLMatcher", alphabet: Alphabet, grammar: str) -> None:
         self._matcher = matcher
+        self._grammar = grammar
         self._alphabet = alphabet
         self._ahead: list[int] = []
         self._places = [self._new_place()]  # at the answer's end, and behind each token ahead
@@ -50,7 +51,7 @@ class Guide:
     def error(self) -> Error | None:
         if not self._matcher.is_error():
             return None
-        return Error("invalid_job", explained(self._matcher.get_error()))
+        return Error("invalid_job", explained(self._matcher.get_error(), self._grammar))
 
     def take(self, token: int) -> bool:
         """The answer has gained the token. After False, there is an `error`."""
@@ -103,19 +104,3 @@ class Guide:
             return _Place([self._alphabet.end_token])
         forced = self._matcher.compute_ff_tokens()
         return _Place(forced if forced and max(forced) < self._alphabet.size else ())
-
-
-_COSTLY = ("too many", "too large", "too big", "too complex", "toocomplex", "fuel", "max is", "stack level")
-
-
-def explained(failure: str) -> str:
-    """One of llguidance's errors, without the lines in which it quotes the grammar."""
-    lines = failure.partition("\n   1 | ")[0].partition("\n<")[0].splitlines()
-    cause = " ".join(line.strip()[:200] for line in lines if line.strip(" ^"))
-    cause = cause.partition("failed to compile JSON schema: ")[2] or cause
-    cause = cause.replace("Unimplemented keys", "Unsupported keywords")[: limits.ERROR_CHARS // 2].rstrip(".")
-    if any(sign in cause.lower() for sign in _COSTLY):
-        return f"The schema in `response_format` or `tools` is too costly to follow: {cause}. Simplify it."
-    if cause.startswith("NoExtension"):
-        cause = "no answer can meet it"
-    return f"The schema in `response_format` or `tools` cannot be followed: {cause}."

@@ -20,6 +20,7 @@ from vllm.v1.engine import EngineCoreEventType, FinishReason
 from jetfarm.protocol import limits
 from jetfarm.protocol.results import Error
 from jetfarm.workers.engines.choices import LOGPROB_FLOOR, Logprobs
+from jetfarm.workers.engines.grammars import explained
 from jetfarm.workers.engines.interface import Capacity, Output
 from jetfarm.workers.engines.vllm.jobs import EmbedJob, Job, News, Sequence
 
@@ -103,9 +104,10 @@ class Session:
             try:
                 self._to_add[name] = self._core_request(held, name, sequence)
             except (ValueError, VLLMClientError) as error:
-                what = f"the schema in `{job.shaped_by}`" if job.shaped_by and "rammar" in str(error) else "the job"
-                cause = str(error).partition("\n   1 | ")[0]  # where llguidance begins to quote our grammar
-                job.error = Error("invalid_job", f"vLLM refused {what}: {cause}"[: limits.ERROR_CHARS])
+                message = f"vLLM refused the job: {error}"[: limits.ERROR_CHARS]
+                if sequence.grammar and "rammar" in str(error):
+                    message = explained(str(error), sequence.grammar)
+                job.error = Error("invalid_job", message)
             except Exception as error:  # nothing has reached the core, so it costs this job alone
                 job.error = Error("engine_error", f"vLLM could not take the job: {error!r}"[: limits.ERROR_CHARS])
             else:
