@@ -72,7 +72,8 @@ class Call:
 
         path, payload = payloads.PATHS[payloads.kind_of(body)], payloads.generation(self._profile, self._tenant, body)
         # Even for a job that is not streamed: a cancelled one keeps its text, and no proxy sees an idle connection.
-        stream = payload["stream"] = bool(on_news) or habits.counts_streams
+        can_stream = dialect.streams_json or not body.answer_schema
+        stream = payload["stream"] = can_stream and (bool(on_news) or habits.counts_streams)
         options = {}
         if stream and habits.takes_stream_options:
             options["stream_options"] = {"include_usage": True} | (

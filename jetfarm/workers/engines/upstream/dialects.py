@@ -26,6 +26,7 @@ class Dialect:
     blank_stops: bool = True  # whether a stop string of whitespace alone works
     cache_field: str = ""  # takes a name for the tenant
     parts_caches: bool = False  # whether that name keeps tenants' caches apart, or is only a hint
+    streams_json: bool = True  # whether it takes `stream` beside a `response_format`
     lists_every_model: bool = False
     base64_vectors: bool = False
 
@@ -56,6 +57,7 @@ GROQ = Dialect(
     kinds=("chat",),
     features=frozenset({"late_system", "high_temperature", "seed", *_SHAPES}),
     chat_limit="max_completion_tokens",
+    streams_json=False,
     lists_every_model=True,
 )
 TOGETHER = Dialect(

@@ -83,6 +83,14 @@ async def test_a_provider_that_ignores_a_schema_or_a_forced_call_fails_the_job(c
     assert choice_of(await driver.ask(response_format=FORMAT)).text == '{"z": 1}'
 
 
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_groq_is_asked_for_json_whole_since_it_refuses_to_stream_it(connect, fake, streamed):
+    fake.script("Count", whole({"choices": [{"message": {"content": "{}"}, "finish_reason": "stop"}], "usage": USAGE}))
+    reply = await (await connect(dialect="groq")).ask(response_format=FORMAT, stream=streamed)
+    sent = fake.posts[-1]
+    assert (choice_of(reply).text, sent["stream"], "stream_options" in sent) == ("{}", False, False)
+
+
 async def test_echo_takes_a_request_of_its_own_only_for_what_we_cannot_know(connect, fake):
     driver = await connect(dialect="openai", kinds=("completion",))
     fake.posts.clear()
