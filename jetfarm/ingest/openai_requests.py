@@ -9,14 +9,29 @@ from jetfarm.protocol.bodies import Body, Generation
 from jetfarm.protocol.subjects import check_name, short_hash
 
 KINDS = {"/v1/chat/completions": "chat", "/v1/completions": "completion", "/v1/embeddings": "embed"}
-PRIORITY_OF_TIER = {"auto": None, "priority": "interactive", "default": "standard", "flex": "bulk"}
+PRIORITY_OF_TIER = {
+    "auto": None,
+    "priority": "interactive",
+    "fast": "interactive",
+    "default": "standard",
+    "flex": "bulk",
+}
 MOST_PROMPTS = 1024
 
-# Parameters that the farm lacks, each with the values that ask for nothing.
+# Values that a body would refuse, though they ask for nothing.
 _IDLE: dict[str, dict[str, tuple[object, ...]]] = {
-    "chat": {"store": (False,), "modalities": (["text"],), "reasoning_effort": ("none",), "tools": ([],)},
-    "completion": {"suffix": ("",)},
-    "embed": {},
+    "chat": {
+        "store": (False,),
+        "modalities": (["text"],),
+        "reasoning_effort": ("none",),
+        "verbosity": ("medium",),
+        "prompt_cache_retention": ("in_memory",),
+        "tools": ([],),
+        "functions": ([],),
+        "stop": ("",),
+    },
+    "completion": {"suffix": ("",), "stop": ("",)},
+    "embed": {"stream": (False,)},
 }
 _FIELD = re.compile(r"Unsupported parameter `([^`]+)`|missing required field `([^`]+)`")
 _PATH = re.compile(r"at `(?:key` in `)?body\.([^`]+)`")
@@ -118,10 +133,13 @@ def _includes_usage(options: object, *, stream: bool) -> bool:
 
 
 def _as_sent(message: object) -> object:
-    """Clients send an answer back as they got it, with its empty fields and what they parsed from it."""
-    if not isinstance(message, dict) or message.get("role") != "assistant":
+    """Clients spell out a message's nulls, and send an answer back with its empty lists and what they parsed."""
+    if not isinstance(message, dict):
         return message
-    kept = {name: value for name, value in message.items() if value not in (None, []) and name != "parsed"}
+    kept = {name: value for name, value in message.items() if value is not None}
+    if kept.get("role") != "assistant":
+        return kept
+    kept = {name: value for name, value in kept.items() if value != [] and name != "parsed"}
     if isinstance(calls := kept.get("tool_calls"), list):
         kept["tool_calls"] = [_call_as_sent(call) if isinstance(call, dict) else call for call in calls]
     return kept

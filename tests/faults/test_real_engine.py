@@ -1,6 +1,5 @@
 """A stream moves between two torch engines at the worst moments, through the real log."""
 
-import asyncio
 import contextlib
 import json
 
@@ -8,7 +7,7 @@ import pytest
 
 from jetfarm.workers.engines.interface import EngineOptions
 from jetfarm.workers.engines.torch.engine import TorchEngine
-from tests.faults.watching import check_stream
+from tests.faults.watching import Dying, check_stream
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FIELDS = {"🦀": {"enum": ["red", "blue"]}, "legs": {"type": "integer", "minimum": 0, "maximum": 99}}
@@ -20,28 +19,6 @@ CRABS = {"type": "json_schema", "json_schema": {"name": "crabs", "schema": SCHEM
 def engine():
     with contextlib.closing(TorchEngine(EngineOptions(MODEL, "float32", "cpu", "off", 64 * 2**20))) as loaded:
         yield loaded
-
-
-class Dying:
-    """Passes on the engine's news up to a last chunk, by default the first that releases none of its text."""
-
-    def __init__(self, engine, is_last=lambda chunk: not chunk.text):
-        self._is_last = is_last
-        self.submit, self.abort, self.capacity = engine.submit, engine.abort, engine.capacity
-        self._engine = engine
-        self._dead = False
-        self.finished = asyncio.Event()
-
-    async def outputs(self):
-        outputs = []
-        while not outputs:
-            for output in await self._engine.outputs():
-                if not self._dead:
-                    outputs.append(output)
-                    self._dead = any(chunk.token_ids and self._is_last(chunk) for chunk in output.chunks)
-                elif output.done:
-                    self.finished.set()
-        return outputs
 
 
 @pytest.mark.parametrize(

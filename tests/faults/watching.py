@@ -46,3 +46,25 @@ def check_billed_once(bills, results):
     assert sorted((bill.job_id, bill.completion_tokens, bill.cost_nanos) for bill in bills) == sorted(
         (result.id, result.usage.completion_tokens, cost_nanos(result.usage)) for result in results
     )
+
+
+class Dying:
+    """Passes on the engine's news up to a last chunk, by default the first that releases none of its text."""
+
+    def __init__(self, engine, is_last=lambda chunk: not chunk.text):
+        self._is_last = is_last
+        self.submit, self.abort, self.capacity = engine.submit, engine.abort, engine.capacity
+        self._engine = engine
+        self._dead = False
+        self.finished = asyncio.Event()
+
+    async def outputs(self):
+        outputs = []
+        while not outputs:
+            for output in await self._engine.outputs():
+                if not self._dead:
+                    outputs.append(output)
+                    self._dead = any(chunk.token_ids and self._is_last(chunk) for chunk in output.chunks)
+                elif output.done:
+                    self.finished.set()
+        return outputs

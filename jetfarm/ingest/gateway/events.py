@@ -75,13 +75,14 @@ async def _events(call: Call, read: list[Position]) -> AsyncGenerator[bytes, Non
 
 async def _chunks(call: Call, part: int, job: Job, ended: list[Result]) -> AsyncGenerator[tuple[int, Chunk], None]:
     """With each one's index among all the call's choices."""
-    echo = None
+    echo, opened = None, set[int]()
     with contextlib.suppress(JobFailed):
         async with contextlib.aclosing(job.stream()) as chunks:
             async for chunk in chunks:
                 if chunk.finish_reason == "cancelled":  # which is no reason of OpenAI's; an error follows
                     chunk = msgspec.structs.replace(chunk, finish_reason=None)
-                if echo := chunk.echo or echo:  # such a job has one chunk for each choice
+                if (echo := chunk.echo or echo) and chunk.index not in opened:  # the job has it once, for all
+                    opened.add(chunk.index)
                     chunk = msgspec.structs.replace(chunk, echo=echo)
                 yield part * call.receipt.choices + chunk.index, chunk
     ended.append(await call.result_of(job))

@@ -22,9 +22,13 @@ class Position(msgspec.Struct):
 
     def pass_over(self, chunk: Chunk) -> None:
         self.stage = 2 if chunk.finish_reason else max(self.stage, 1)
-        self.chars += len(chunk.text)
+        self.chars += _echoed_chars(chunk) + len(chunk.text)
         self.logprobs += len(chunk.logprobs or ())
         self.call_units += sum(bool(call.id) + len(call.arguments) for call in chunk.tool_calls)
+
+
+def _echoed_chars(chunk: Chunk) -> int:
+    return len(chunk.echo.text) if chunk.echo else 0
 
 
 def event_id(positions: list[Position]) -> str:
@@ -43,7 +47,7 @@ def unread(chunk: Chunk, start: Position, read: Position) -> Chunk | None:
     """The part of a chunk, which begins at `start`, that lies beyond `read`."""
     if read.stage == 0:
         return chunk
-    text = chunk.text[max(read.chars - start.chars, 0) :]
+    text = chunk.text[max(read.chars - start.chars - _echoed_chars(chunk), 0) :]
     logprobs = chunk.logprobs and chunk.logprobs[max(read.logprobs - start.logprobs, 0) :]
     calls, skipped = [], max(read.call_units - start.call_units, 0)
     for call in chunk.tool_calls:

@@ -14,7 +14,7 @@ from jetfarm.protocol.tools import EarlierCall
 
 ModelName = Annotated[str, Meta(min_length=1, max_length=limits.MODEL_BYTES)]
 Tier = Literal["priority", "default", "flex"]
-AskedTier = Literal["auto", Tier]
+AskedTier = Literal["auto", "fast", Tier]
 Finish = Literal["stop", "length", "tool_calls"] | None
 TokenIds = Annotated[list[Count], Meta(min_length=1)]
 Money = Annotated[str, Meta(pattern=r"^[0-9]+(\.[0-9]+)?$")]
@@ -36,6 +36,8 @@ class ChatRequest(ChatBody, frozen=True, kw_only=True):
     store: Literal[False] = False
     modalities: Annotated[list[Literal["text"]], Meta(min_length=1, max_length=1)] | None = None
     reasoning_effort: Literal["none"] = "none"
+    verbosity: Literal["medium"] = "medium"
+    prompt_cache_retention: Literal["in_memory"] = "in_memory"
 
 
 class CompletionRequest(CompletionBody, frozen=True, kw_only=True):

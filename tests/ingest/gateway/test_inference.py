@@ -6,6 +6,8 @@ import pytest
 
 from jetfarm.ingest.gateway import reading, waiting
 from jetfarm.ingest.gateway.callers import Caller
+from jetfarm.ingest.gateway.positions import Position, unread
+from jetfarm.protocol.results import Chunk, Echo
 from tests.rig import MODEL, slow
 from tests.scripted import vector_of
 from tests.servers import until
@@ -31,6 +33,16 @@ async def test_a_chat_is_the_farms_result_and_its_answer_can_be_sent_back(rig, g
     assert rig.engines[0].requests[-1].body.messages[1].text == result.text
 
 
+async def test_what_asks_for_nothing_is_not_refused(rig, gateway):
+    said = [HELLO[0] | {"function_call": None, "refusal": None, "name": None}]
+    idle = {"stop": "", "functions": [], "verbosity": "medium", "prompt_cache_retention": "in_memory"}
+    await gateway.openai.chat.completions.create(model=MODEL, messages=said, max_tokens=1, **idle)
+    await gateway.openai.chat.completions.create(model=MODEL, messages=HELLO, max_tokens=1, service_tier="fast")
+    await gateway.openai.embeddings.create(model=MODEL, input="a", extra_body={"stream": False})
+    spelled, plain, _ = rig.engines[0].requests
+    assert spelled.body == plain.body
+
+
 async def test_a_stream_joins_to_the_result_and_ends_with_its_usage(rig, gateway):
     asked = {"max_tokens": 5, "n": 2, "metadata": slow(0.005), "stream_options": {"include_usage": True}}
     *chunks, last = [
@@ -46,6 +58,13 @@ async def test_a_stream_joins_to_the_result_and_ends_with_its_usage(rig, gateway
         assert [each.delta.role for each in own] == ["assistant", *[None] * (len(own) - 1)]
         assert [each.finish_reason for each in own] == [*[None] * (len(own) - 1), "length"]
     assert (last.choices, last.usage.completion_tokens, {chunk.usage for chunk in chunks}) == ([], 10, {None})
+
+
+def test_a_stream_that_is_picked_up_after_its_echo_gets_the_rest_of_the_answer():
+    read = Position()
+    read.pass_over(Chunk(0, 0, [], " 3", echo=Echo("1, 2,")))
+    rest = unread(Chunk(0, 0, [], " 3, 4", "length", echo=Echo("1, 2,")), Position(), read)
+    assert (rest.echo, rest.text) == (None, ", 4")
 
 
 @pytest.mark.parametrize("stream", [False, True])

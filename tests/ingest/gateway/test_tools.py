@@ -1,7 +1,8 @@
-"""Schemas and tools through OpenAI's client, on a real model whose chat template knows no tools."""
+"""Schemas, tools and echo through OpenAI's client, on a real model whose chat template knows no tools."""
 
 import contextlib
 import json
+from functools import partial
 
 import openai
 import pydantic
@@ -10,6 +11,7 @@ import pytest
 from jetfarm.protocol import limits
 from jetfarm.workers.engines.interface import EngineOptions
 from jetfarm.workers.engines.torch.engine import TorchEngine
+from tests.faults.watching import Dying
 from tests.rig import MODEL
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -72,10 +74,50 @@ async def test_a_real_model_fills_a_pydantic_model_calls_a_tool_and_reads_its_re
     assert ("17" in answer.message.content, answer.message.tool_calls) == (True, None), answer
 
     unique = {"type": "object", "properties": {"tags": {"type": "array", "uniqueItems": True}}}
-    for asked in (as_format(unique), as_tool(unique, strict=True)):
-        with pytest.raises(openai.BadRequestError, match="uniqueItems") as refusal:
+    tools = [*as_tool({}, name="other")["tools"], *as_tool(unique, name="tag", strict=True)["tools"]]
+    for asked, param, place in [
+        (as_format(unique), "response_format", "in"),
+        (as_format(unique) | as_tool({}), "response_format", "in"),
+        (as_format({}) | {"tools": tools}, "tools", "of tag in"),
+    ]:
+        with pytest.raises(openai.BadRequestError) as refusal:
             await chat.create(model=MODEL, messages=ASKED, **asked)
-        assert all(f"`{name}`" in refusal.value.message for name in asked)
+        message = f'The schema {place} `{param}` cannot be followed: Unsupported keywords: ["uniqueItems"].'
+        assert (refusal.value.param, refusal.value.body["message"]) == (param, message)
+
+
+async def moved(rig, engine, create, is_last):
+    """The choices of a stream whose worker dies once it has logged the last chunk."""
+    first = Dying(engine, is_last)
+    await rig.add_worker(engine=first)
+    stream = await create(stream=True)
+    chunks = [await anext(stream)]
+    await first.finished.wait()
+    await rig.kill(first.worker)
+    await rig.add_worker(engine=engine)
+    return [chunk.choices[0] for chunk in chunks + [chunk async for chunk in stream]]
+
+
+async def test_a_stream_outlives_its_worker_in_the_middle_of_a_call(rig, gateways, engine):
+    await rig.start(workers=0, worker={"lease_s": 2}, streams={"ack_wait_s": 3600})
+    asked = {"tools": [openai.pydantic_function_tool(Weather)], "tool_choice": "required", "parallel_tool_calls": False}
+    create = partial((await gateways()).openai.chat.completions.create, model=MODEL, messages=ASKED, seed=1, **asked)
+    choices = await moved(rig, engine, create, lambda chunk: any(call.arguments for call in chunk.tool_calls))
+    [call] = (await create()).choices[0].message.tool_calls
+    first, *rest = pieces = [piece for choice in choices for piece in choice.delta.tool_calls or ()]
+    assert (first.id, {piece.id for piece in rest}, choices[-1].finish_reason) == (call.id, {None}, "tool_calls")
+    assert "".join(piece.function.arguments for piece in pieces) == call.function.arguments
+
+
+async def test_an_echo_is_streamed_before_its_answers_and_once_across_a_workers_death(rig, gateways, engine):
+    await rig.start(workers=0, worker={"lease_s": 2}, streams={"ack_wait_s": 3600})
+    asked = {"prompt": "1, 2, 3,", "echo": True, "logprobs": 0, "n": 2, "max_tokens": 6, "temperature": 0}
+    create = partial((await gateways()).openai.completions.create, model=MODEL, **asked)
+    choices = await moved(rig, engine, create, lambda _: True)
+    for whole in (await create()).choices:
+        own = [choice for choice in choices if choice.index == whole.index]
+        assert (len(own) > 1, "".join(choice.text for choice in own)) == (True, whole.text)
+        assert [offset for choice in own for offset in choice.logprobs.text_offset] == whole.logprobs.text_offset
 
 
 async def test_a_wrong_schema_or_tool_is_a_400_that_names_its_field(gateway):
