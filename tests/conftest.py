@@ -19,6 +19,8 @@ def no_outside_farm():
     """A developer's own settings must not send a test's jobs or bills to a real farm."""
     for name in ("JETFARM_NATS", "JETFARM_DB", "JETFARM_HOME", "JETFARM_CONFIG", "JETFARM_TENANT", "JETFARM_LOG"):
         os.environ.pop(name, None)
+    for name in [name for name in os.environ if name.startswith(("OTEL_", "TRACEPARENT", "JETFARM_LOG_"))]:
+        del os.environ[name]
 
 
 @pytest.fixture

@@ -169,7 +169,7 @@ def main():
     config_path = os.environ.get("JETFARM_CONFIG")
     place = Place(None, os.environ["JETFARM_NATS"], None, config_path and Path(config_path))
     worker = roles.serve_worker(place, "127.0.0.1", port, model, lambda config: ScriptedEngine(config.worker.slots))
-    loop.exit_after(lambda: loop.run(worker))
+    loop.exit_after(lambda: loop.run(worker), "worker")
 
 
 if __name__ == "__main__":

@@ -93,7 +93,9 @@ def _delivery(message: Message) -> Stored:
     # $JS.ACK.[<domain>.<account>.]<stream>.<consumer>.<deliveries>.<seq>.<consumer seq>.<time>.<pending>[.<token>]
     tokens = message.reply.split(".")
     deliveries, seq, consumer_seq, stored_ns, pending = map(int, tokens[4:9] if len(tokens) == 9 else tokens[6:11])
-    return Stored(message.subject, message.data, seq, stored_ns, message.reply, consumer_seq, deliveries, pending)
+    return Stored(
+        message.subject, message.data, seq, stored_ns, message.reply, consumer_seq, deliveries, pending, message.head
+    )
 
 
 async def declare_durable(

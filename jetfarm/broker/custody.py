@@ -11,6 +11,7 @@ from jetfarm.broker.tokens import Fenced, TokenLog
 from jetfarm.protocol import limits
 from jetfarm.protocol.fleet import Ticket
 from jetfarm.protocol.transcript import Ending, Transcript
+from jetfarm.telemetry import trail
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,9 @@ class DeadLetter(msgspec.Struct, frozen=True, kw_only=True):
 
 
 async def finish(connection: Connection, ticket: Ticket, transcript: Transcript, ending: Ending) -> None:
-    await results.store(connection, ticket.key, transcript.result(ticket, ending, time.time_ns()))
+    result = transcript.result(ticket, ending, time.time_ns())
+    if await results.store(connection, ticket.key, result):
+        trail.ended(ticket, result)
     # Ack only once the result is stored: a crash in between costs a redelivery, never a job.
     await consumers.ack(connection, [ticket.ack_subject])
 
@@ -72,14 +75,14 @@ async def take_over(connection: Connection, ticket: Ticket) -> TokenLog | None:
 async def conflict(connection: Connection, ticket: Ticket) -> None:
     message = f"The id {ticket.id!r} in the run {ticket.run!r} already names a job with another body."
     subject = connection.names.result(ticket.tenant, ticket.key)
-    await bury(
-        connection, ticket.tenant, DeadLetter(subject=subject, seq=ticket.seq, code="id_conflict", message=message)
-    )
+    letter = DeadLetter(subject=subject, seq=ticket.seq, code="id_conflict", message=message)
+    await bury(connection, ticket.tenant, letter, ticket)
     await consumers.ack(connection, [ticket.ack_subject])
 
 
-async def bury(connection: Connection, tenant: str | None, letter: DeadLetter) -> None:
-    log.warning("Dead letter %d: %s", letter.seq, letter.message)
+async def bury(connection: Connection, tenant: str | None, letter: DeadLetter, ticket: Ticket | None = None) -> None:
+    extra = trail.about_ticket(ticket) if ticket else {"jetfarm": {"tenant": tenant}}
+    log.warning("Dead letter %d: %s", letter.seq, letter.message, extra=extra)
     data = msgspec.msgpack.encode(msgspec.structs.replace(letter, start=letter.start[:DEAD_LETTER_BYTES]))
     headers = None if connection.old_cluster else {"Nats-Msg-Id": str(letter.seq)}
     retries = connection.retries()

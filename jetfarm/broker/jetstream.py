@@ -94,7 +94,7 @@ class _MessageReply(Reply):
 
 
 class Stored(msgspec.Struct, frozen=True, gc=False):
-    """A message in a stream. Only a consumer's delivery has the last four fields."""
+    """A message in a stream. Only a consumer's delivery has the last five fields."""
 
     subject: str
     data: bytes
@@ -104,6 +104,7 @@ class Stored(msgspec.Struct, frozen=True, gc=False):
     consumer_seq: int = 0
     deliveries: int = 0  # this one included
     pending: int = 0
+    head: bytes = b""
 
 
 R = TypeVar("R", bound=Reply)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import io
-import logging
 import os
 import signal
 import sys
@@ -14,10 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn, TypeVar
 
 from jetfarm.errors import BadInput, JetfarmError
+from jetfarm.telemetry import logs, spans
 
 T = TypeVar("T")
 
 BAD_INPUT = 2  # the exit status
+TRACING = ("gateway", "dispatcher", "worker", "submit", "run", "score", "embed")  # the commands that make spans
 
 
 class Interrupted(BaseException):
@@ -32,19 +33,19 @@ class _UnawaitedThreads(ThreadPoolExecutor):
         super().shutdown(wait=False, cancel_futures=True)
 
 
-def exit_after(command: Callable[[], object]) -> NoReturn:
+def exit_after(command: Callable[[], object], role: str = "jetfarm") -> NoReturn:
     """An error that a user can act on becomes one message and an exit status, with no traceback."""
-    handler, logger = logging.StreamHandler(), logging.getLogger("jetfarm")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
-    logger.addHandler(handler)
-    logger.setLevel(logging.getLevelNamesMapping().get(os.environ.get("JETFARM_LOG", "").upper(), logging.INFO))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     status = 0
     try:
         try:
+            logs.start(role)
+            if role in TRACING:
+                spans.start(role)
             command()
         finally:
+            spans.stop()
             with contextlib.suppress(BrokenPipeError):
                 sys.stdout.flush()
     except SystemExit as exiting:
@@ -52,10 +53,10 @@ def exit_after(command: Callable[[], object]) -> NoReturn:
     except Interrupted as interrupted:
         status = interrupted.exit_status
     except JetfarmError as error:
-        print(f"jetfarm: {error}", file=sys.stderr)
+        logs.last_words(str(error))
         status = BAD_INPUT if isinstance(error, BadInput) else 1
     except OSError as error:  # such as a full disk under the output
-        print(f"jetfarm: {error.filename or 'Cannot write'}: {error.strerror or error}.", file=sys.stderr)
+        logs.last_words(f"{error.filename or 'Cannot write'}: {error.strerror or error}.")
         os._exit(1)  # an orderly exit would try the write again
     if threading.active_count() > 1:
         # An engine's thread may be hung, or deep in native code that would abort at an orderly exit.

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections import Counter
 from collections.abc import Callable
+from typing import TypeVar
 
 import msgspec
 
@@ -16,11 +16,15 @@ from jetfarm.broker.overview import LEDGER
 from jetfarm.config import Config
 from jetfarm.db import accounts, bills
 from jetfarm.db.database import Database, DatabaseUnavailable
+from jetfarm.db.figures import Figures
 from jetfarm.protocol.results import Result
 from jetfarm.protocol.subjects import key_of_result
 from jetfarm.tasks import Tasks
+from jetfarm.telemetry import trail
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 BATCH_RESULTS = 1000
 GATHER_S = 0.05  # a commit for each result would cost more than the results themselves
@@ -35,7 +39,7 @@ class Ledger:
         self._db_mark = db_mark  # kept with the consumer, to tell a later ledger which database the farm bills into
         self.started = asyncio.Event()
         self.trouble = ""  # why the database cannot be written, while it cannot
-        self.counts: Counter[str] = Counter()
+        self.figures = Figures(config)
         self._connection = connection
         self._settings = config.streams
         self._db = db
@@ -90,13 +94,16 @@ class Ledger:
                 rows.append((key_of_result(message.subject), results.decode(message.data)))
             except msgspec.DecodeError as error:
                 log.error("Message %d in RESULTS is not a result, and is not billed: %s", message.seq, error)
-        await self._patiently(lambda: self.counts.update(bills=bills.record(self._db, rows)))
+        self.figures.note(await self._patiently(lambda: bills.record_new(self._db, rows)))
+        if trail.is_logged():
+            for _, result in rows:
+                trail.billed(result)
 
-    async def _patiently(self, write: Callable[[], None]) -> None:
+    async def _patiently(self, write: Callable[[], T]) -> T:
         """Results wait in their stream for as long as the database is away."""
         while True:
             try:
-                await asyncio.to_thread(write)
+                written = await asyncio.to_thread(write)
             except DatabaseUnavailable as error:
                 if not self.trouble:
                     log.warning("%s Billing waits for it.", error)
@@ -104,7 +111,7 @@ class Ledger:
                 await asyncio.sleep(RETRY_S)
             else:
                 self.trouble = ""
-                return
+                return written
 
     async def _keep_alive(self) -> None:
         while True:

@@ -11,12 +11,13 @@ from jetfarm.broker.jetstream import Stored
 from jetfarm.dispatcher.entry import Entry
 from jetfarm.dispatcher.measure import measure
 from jetfarm.errors import InvalidJob, QueueFull
-from jetfarm.protocol import jobs, limits
+from jetfarm.protocol import jobs, limits, traces
 from jetfarm.protocol.bounds import extent_of
 from jetfarm.protocol.features import features_of
 from jetfarm.protocol.fleet import Ticket
 from jetfarm.protocol.subjects import NO_MODEL, Lane, job_key, tenant_of
 from jetfarm.protocol.transcript import Ending, failure
+from jetfarm.telemetry import trail
 
 LARGE_BODIES_AT_ONCE = 4
 MISADDRESSED_SCAN = 1000
@@ -57,6 +58,7 @@ class Admission:
             seq=delivery.seq,
             queued_ns=delivery.stored_ns,
             ack_subject=delivery.ack_subject,
+            trace=traces.read(fields.get("traceparent"), fields.get("tracestate")) or traces.of_head(delivery.head),
         )
         verdict: Entry | Refusal
         try:
@@ -65,7 +67,11 @@ class Admission:
             verdict = Refusal(ticket, failure(error.code, str(error)))
         except QueueFull as error:
             verdict = Refusal(ticket, failure("storage_full", str(error), retryable=True))
-        return None if await self._has_result(ticket) else verdict
+        if await self._has_result(ticket):
+            return None
+        if isinstance(verdict, Entry):
+            trail.admitted(ticket)
+        return verdict
 
     async def _read(self, lane: Lane, ticket: Ticket, fields: dict[str, object]) -> Entry:
         job = jobs.parse_job(fields)

@@ -18,7 +18,7 @@ from jetfarm.config import NatsSettings
 from jetfarm.errors import BadInput, BrokerUnavailable, InvalidJob
 from jetfarm.ingest.job import Job
 from jetfarm.ingest.posting import post
-from jetfarm.protocol import jobs, limits
+from jetfarm.protocol import jobs, limits, traces
 from jetfarm.protocol.fleet import Fleet
 from jetfarm.protocol.results import Result
 from jetfarm.protocol.subjects import (
@@ -31,7 +31,9 @@ from jetfarm.protocol.subjects import (
     job_key,
     run_hash,
 )
+from jetfarm.protocol.traces import Trace
 from jetfarm.tasks import Tasks
+from jetfarm.telemetry import spans
 
 if TYPE_CHECKING:
     from jetfarm.ingest.bulk.frames import EmbedKeywords, RunKeywords, ScoreKeywords, Verb
@@ -87,6 +89,7 @@ class Farm:
         self._outage_s = outage_timeout
         self._full_s = full_timeout
         self._opened: tuple[Connection, Publisher] | None = None
+        self._inherited_trace = traces.read(os.environ.get("TRACEPARENT"), os.environ.get("TRACESTATE"))
 
     async def __aenter__(self) -> Self:
         if self._opened is None:
@@ -116,6 +119,9 @@ class Farm:
             raise BrokerUnavailable("The farm is not open. Use `async with jetfarm.connect(...) as farm`.")
         return self._opened
 
+    def _trace(self) -> Trace | None:
+        return spans.current() or self._inherited_trace
+
     async def submit(
         self,
         *,
@@ -131,12 +137,15 @@ class Farm:
         deadline: datetime | timedelta | None = None,
         session: str = "",
         local_only: bool = False,
+        traceparent: str | None = None,
+        tracestate: str | None = None,
         **parameters: object,
     ) -> Job:
         """Publish a chat (`messages`), a completion (`prompt`), a score (with `choices`) or an embed job (`input`).
 
         Returns once the job is accepted, and so certain to get a result. Submitting the same `run` and `id` again
         is safe: it gives the same result and no second bill. Raises InvalidJob for a job that could never run.
+        Without a `traceparent`, the job joins the current OpenTelemetry span's trace, or else that of TRACEPARENT.
         """
         if (messages is not None) + (prompt is not None) + (input is not None) != 1:
             raise InvalidJob("A job needs either `messages` or `prompt`, or `input` to embed.")
@@ -162,7 +171,8 @@ class Farm:
             requires=["local_only"] if local_only else [],  # a farm that did not know the field must not ignore it
         )
         key = job_key(self.tenant, run, id)
-        await post(connection, publisher, lane, key, envelope, body, self._full_s)
+        trace = self._trace() if traceparent is None else traces.read(traceparent, tracestate)
+        await post(connection, publisher, lane, key, envelope, body, self._full_s, trace)
         return Job(connection, self.tenant, run, id, key, jobs.digest(model, kind, body))
 
     async def submit_many(

@@ -32,6 +32,9 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     session: str = ""  # jobs that share one go to the same worker, and to the same side of a split
     local_only: bool = False  # never to an outside provider
     requires: list[str] = []
+    # Of any type, since a malformed context must not fail its job. Neither is part of the digest.
+    traceparent: object = None
+    tracestate: object = None
 
 
 def decode_map(data: bytes) -> dict[str, object]:

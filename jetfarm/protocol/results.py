@@ -108,6 +108,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     edition: str = ""  # of the model that ran it
     worker: str = ""
     worker_us: int = 0  # this job's share of the engine's busy time
+    trace_id: str = ""  # of the trace that the job was part of
     queued_ns: int  # the job's JOBS timestamp
     finished_ns: int
     ref: ObjectRef | None = None  # set while `choices` or `embeddings` lie in the object store; the SDK resolves it

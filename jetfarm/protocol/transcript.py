@@ -146,6 +146,7 @@ class Transcript:
             edition=self.meter.edition,
             worker=ending.worker,
             worker_us=self.meter.worker_us,
+            trace_id=ticket.trace.trace_id if ticket.trace else "",
             queued_ns=ticket.queued_ns,
             finished_ns=finished_ns,
         )

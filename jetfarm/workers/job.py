@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable
 
 import msgspec
@@ -16,7 +17,9 @@ from jetfarm.protocol.fleet import Ticket
 from jetfarm.protocol.results import Chunk
 from jetfarm.protocol.subjects import PRIORITIES
 from jetfarm.protocol.transcript import CANCELLED, Ending, Meter, Transcript, failure
+from jetfarm.telemetry import trail
 from jetfarm.workers.engines.interface import Output, Request
+from jetfarm.workers.figures import Stopwatch
 
 # Between appends to a job's log, for each stream that the worker serves: about 2,000 appends a second in all.
 APPEND_GAP_S = 0.0005
@@ -32,6 +35,7 @@ class HeldJob:
         self.returned = False  # it is to run on another worker
         self.outgrown = False  # because it is too long for this one
         self.tokens = 0  # computed here, once it has ended
+        self.watch = Stopwatch(time.time_ns())
         self._connection = connection
         self._worker = worker
         self._source = source
@@ -64,9 +68,10 @@ class HeldJob:
         if ticket.roomier and body.truncate and not begun:  # nothing is cut while another worker could take it whole
             body = msgspec.structs.replace(body, truncate=False)
         priority = PRIORITIES.index("standard" if ticket.promoted else ticket.priority)
-        if isinstance(body, CompletionBody) and body.echo:
-            token_log = None  # a prompt's logprobs may outgrow any record, so readers take the whole from the result
-        submit(Request(self.request_id, ticket.tenant, priority, body, token_log is not None, begun))
+        names = ticket.id, ticket.run, ticket.trace and trail.onward(ticket.trace)
+        submit(Request(self.request_id, ticket.tenant, priority, body, token_log is not None, begun, *names))
+        if token_log and not begun and isinstance(body, CompletionBody) and body.echo and not await self._echo_fits():
+            token_log = None  # so readers take the whole from the result
         with contextlib.suppress(Fenced):
             if ending := await self._relay(earlier if begun else Meter(), transcript, token_log, streams):
                 await custody.finish(connection, ticket, transcript, ending)
@@ -78,6 +83,14 @@ class HeldJob:
             return parse_body(self.ticket.kind, jobs.decode_map(data))
         data = await objects.get(self._connection, self.ticket.tenant, ref, limits.BODY_BYTES)
         return jobs.checked_body(self.ticket.model, self.ticket.kind, jobs.decode_map(data))[0]
+
+    async def _echo_fits(self) -> bool:
+        """Waits for the echo and puts its chunk first, since readers need it before any choice's text."""
+        while not (self._latest.done or any(chunk.echo for chunk in self._chunks)):
+            self._news.clear()
+            await self._news.wait()
+        self._chunks.sort(key=lambda chunk: chunk.echo is None)
+        return not self._chunks or len(msgspec.msgpack.encode(self._chunks[0].echo)) <= limits.INLINE_BYTES
 
     async def _relay(
         self, earlier: Meter, transcript: Transcript, token_log: TokenLog | None, streams: Callable[[], int]

@@ -11,6 +11,7 @@ from jetfarm.broker import results, signals
 from jetfarm.broker.results import Cursor
 from jetfarm.errors import BrokerUnavailable, InvalidJob
 from jetfarm.ingest.bulk.planned import Order
+from jetfarm.ingest.posting import offer
 from jetfarm.protocol import limits
 from jetfarm.protocol.about import About
 from jetfarm.protocol.jobs import Job
@@ -83,7 +84,7 @@ class Line:
             if len(body) <= limits.INLINE_BYTES
         ]
         lane = Lane(PRIORITY, burst[0][1].model, farm.tenant)
-        taken = await farm._open()[1].offer(lane, small) if small else []
+        taken = await offer(farm._open()[1], lane, small, farm._trace())
         if sum(taken) == len(burst):
             return
         accepted = {job.id for (_, job), is_taken in zip(small, taken, strict=True) if is_taken}

@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 from jetfarm.errors import InvalidJob
 from jetfarm.protocol import limits
 from jetfarm.protocol.results import Error
+from jetfarm.telemetry import trail
 from jetfarm.workers.engines.encoder import PIECE_CHARS
 from jetfarm.workers.engines.interface import Output, Request
 from jetfarm.workers.engines.prompts import PromptBuilder, size_of
@@ -102,7 +103,10 @@ class Intake(Generic[J]):
             except InvalidJob as error:
                 arrivals.refusals.append(Output(request.id, done=True, error=Error(error.code, str(error))))
             except Exception as error:  # whatever one job does to the tokenizer costs that job alone
-                log.exception("Cannot prepare a job")
+                trace_id = request.trace.trace_id if request.trace else None
+                log.exception(
+                    "Cannot prepare a job", extra=trail.about(request.job, request.run, request.tenant, trace_id)
+                )
                 message = f"The job could not be tokenised: {error!r}"[: limits.ERROR_CHARS]
                 arrivals.refusals.append(Output(request.id, done=True, error=Error("engine_error", message)))
         return arrivals

@@ -8,6 +8,7 @@ from jetfarm.errors import JetfarmError
 from jetfarm.protocol.bodies import Body
 from jetfarm.protocol.features import FEATURES
 from jetfarm.protocol.results import Choice, Chunk, Error
+from jetfarm.protocol.traces import Trace
 
 
 class EngineFailed(JetfarmError):
@@ -44,6 +45,9 @@ class Request:
     # What an earlier worker logged, by choice; a choice that is absent starts from nothing. The engine
     # reports only what follows, including any text that those tokens still held back.
     resume: Sequence[Choice] = ()
+    job: str = ""  # its id and run, for the log
+    run: str = ""
+    trace: Trace | None = None
 
 
 @dataclass(slots=True)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from jetfarm.broker.shelf import Content
 from jetfarm.ingest.openai import Json
 from jetfarm.protocol.money import Usage
+from jetfarm.protocol.traces import Trace
 
 FILE_PREFIX = "file-"
 BATCH_PREFIX = "batch_"
@@ -103,6 +104,7 @@ class Batch(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     metadata: dict[str, str] | None = None
     allowed: list[str] | None = None  # the models of the key that made it; None allows all
     files_kept_s: int = KEPT_S
+    trace: Trace | None = None  # of the request that created it
     input_file: str
     input: Content
     holder: str = ""  # the runner that may write its progress

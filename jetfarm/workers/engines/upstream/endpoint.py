@@ -9,6 +9,7 @@ import aiohttp
 import msgspec
 
 from jetfarm.protocol import limits
+from jetfarm.protocol.traces import Trace
 from jetfarm.workers.engines.upstream import faults, headers, wire
 from jetfarm.workers.engines.upstream.address import Address
 from jetfarm.workers.engines.upstream.faults import Blame, Fault
@@ -34,7 +35,14 @@ def open_session() -> aiohttp.ClientSession:
 class Endpoint:
     """The provider, for one attempt. `listener` hears the rate limits of each response."""
 
-    def __init__(self, session: aiohttp.ClientSession, address: Address, listener: Listener | None = None) -> None:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        address: Address,
+        listener: Listener | None = None,
+        trace: Trace | None = None,
+    ) -> None:
+        self._trace = trace.headers if trace else {}
         self._session = session
         self._address = address
         self._listener = listener
@@ -76,7 +84,7 @@ class Endpoint:
                 "GET" if data is None else "POST",
                 self._address.url(path),
                 data=data,
-                headers={"Content-Type": "application/json", **self._address.login},
+                headers={"Content-Type": "application/json", **self._trace, **self._address.login},
                 allow_redirects=False,
                 proxy=self._address.proxy,
             ) as response:

@@ -115,7 +115,7 @@ class Jobs:
         request = job.request
         call = self._provider.call(request.tenant, request.body)
         try:
-            async with self._provider.turn(request.priority, request.id, request.body, call) as endpoint:
+            async with self._provider.turn(request.priority, request.id, request.body, call, request.trace) as endpoint:
                 job.call, job.share_from_s = call, self.clock.share_s(+1)
                 try:
                     await call.run(endpoint, (lambda: self._report(job, call)) if request.stream else None)

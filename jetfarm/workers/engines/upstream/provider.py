@@ -12,6 +12,7 @@ import aiohttp
 
 from jetfarm.config import ProviderSettings
 from jetfarm.protocol.bodies import Body, ScoreBody
+from jetfarm.protocol.traces import Trace
 from jetfarm.workers.engines.interface import Misconfigured
 from jetfarm.workers.engines.upstream import payloads, scoring
 from jetfarm.workers.engines.upstream.address import Address
@@ -72,7 +73,9 @@ class Provider:
             self.doubt(self.profile.kinds[0])
 
     @contextlib.asynccontextmanager
-    async def turn(self, priority: int, order: int, body: Body, call: Call) -> AsyncIterator[Endpoint]:
+    async def turn(
+        self, priority: int, order: int, body: Body, call: Call, trace: Trace | None = None
+    ) -> AsyncIterator[Endpoint]:
         """Wait until the job may be sent, and hold its slot meanwhile. Raises Fault."""
         tokens = payloads.guess_prompt_tokens(body) + payloads.guess_answer_tokens(body)
         requests = scoring.requests_for(body) if isinstance(body, ScoreBody) else 1 + payloads.needs_recital(body)
@@ -86,7 +89,12 @@ class Provider:
             await admitted.wait()
             async with asyncio.timeout(limit_s):
                 yield Endpoint(
-                    self._session, self._address, lambda told: self._pacer.told(turn, told, time.monotonic())
+                    self._session,
+                    self._address,
+                    lambda told: self._pacer.told(turn, told, time.monotonic()),
+                    None
+                    if self._settings.outside
+                    else trace,  # a producer's ids and state are no business of a third party
                 )
             if not isinstance(body, ScoreBody):
                 used = call.usage.prompt_tokens + call.usage.completion_tokens

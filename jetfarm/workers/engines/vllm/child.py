@@ -9,6 +9,8 @@ import threading
 import time
 from pathlib import Path
 
+from jetfarm.telemetry import logs
+
 _WATCH_S = 0.5
 
 
@@ -37,6 +39,8 @@ def _settle(executor: type, worker_pid: int, cause_file: Path) -> type:
     os.setsid()  # Ctrl-C at the terminal is for the worker, which needs its engine to drain
     os.dup2(2, 1)
     route_logs()
+    if logs.wants_json():
+        logs.use_json("worker")
     logging.getLogger("vllm").addHandler(_CauseNote(cause_file))
     threading.Thread(target=_follow, args=(worker_pid,), name="jetfarm-tether", daemon=True).start()
     return executor

@@ -1,0 +1,1 @@
+"""Logs and traces: what lets an operator follow one job through the roles."""
