@@ -20,12 +20,13 @@ from jetfarm.ingest.job import Job, JobFailed
 from jetfarm.ingest.openai_requests import Asked
 from jetfarm.ingest.posting import post
 from jetfarm.protocol import budgets, jobs, limits
-from jetfarm.protocol.bodies import CompletionBody
 from jetfarm.protocol.money import Usage
 from jetfarm.protocol.results import Error, Result
 from jetfarm.protocol.subjects import Lane, job_key, short_hash
+from jetfarm.protocol.traces import Trace
 
 RUN = "api"
+IDEMPOTENCY_KEY_CHARS = 255
 QUEUE_FULL_S = 5.0
 CANCELLING_S = 600.0  # how long a hang-up waits for a broker that is away
 MOST_DURABLE_CHOICES = 128  # in a stream, since each event's id tells how far every choice has come
@@ -147,6 +148,14 @@ async def _cancel(unfinished: Sequence[Job]) -> None:
             await asyncio.gather(*(job.cancel() for job in unfinished))
 
 
+def key_of(headers: Mapping[str, str]) -> str | None:
+    """A request's Idempotency-Key. Raises Refusal."""
+    key = headers.get("idempotency-key")
+    if key is not None and not 0 < len(key) <= IDEMPOTENCY_KEY_CHARS:
+        raise Refusal(400, "invalid_value", f"Idempotency-Key must have 1 to {IDEMPOTENCY_KEY_CHARS} characters.")
+    return key
+
+
 def name_of(tenant: str, idempotency_key: str) -> str:
     return short_hash(tenant, idempotency_key)
 
@@ -158,9 +167,14 @@ async def find(services: Services, tenant: str, name: str) -> Call | None:
 
 
 async def start(
-    services: Services, caller: Caller, asked: Asked, idempotency_key: str | None, cache_control: str
+    services: Services,
+    caller: Caller,
+    asked: Asked,
+    idempotency_key: str | None,
+    cache_control: str,
+    trace: Trace | None = None,
 ) -> Call:
-    """Returns once every job is accepted. Raises Refusal, and then nothing is left running."""
+    """Returns once every job is accepted. After a failure, only jobs with an Idempotency-Key are left running."""
     caller.check(asked.model, asked.priority)
     durable = asked.background or idempotency_key is not None
     if durable and asked.stream and len(asked.parts) * asked.choices > MOST_DURABLE_CHOICES:
@@ -170,13 +184,14 @@ async def start(
     digests = [jobs.digest(asked.model, asked.kind, part.encoded) for part in asked.parts]
     digest = short_hash(*digests, str((asked.include_usage, asked.base64))) if durable else ""
     if idempotency_key is not None and (earlier := await find(services, caller.tenant, name)):
-        return await _again(services, earlier, asked, digest)
+        return await _again(services, earlier, asked, digest, trace)
+    priority, overload = await services.lookout.priority_for(asked, caller, services.config)
     receipt = Receipt(
         v=limits.VERSION,
         digest=digest,
         kind=asked.kind,
         model=asked.model,
-        priority=await services.lookout.priority_for(asked, caller, services.config),
+        priority=priority,
         created_s=int(time.time()),
         parts=len(asked.parts),
         choices=asked.choices,
@@ -188,6 +203,8 @@ async def start(
     admitted = published = False
     try:
         hits = await _cached(services, call, asked, digests, cache_control)
+        if overload and len(hits) < len(asked.parts):
+            raise overload
         costs = {part: hit.cost_nanos for part, hit in hits.items()}
         claims = [Claim(key, asked.parts[part].body, costs.get(part)) for part, key in enumerate(call.keys)]
         call.headers |= await services.quotas.admit(call.lane, claims)
@@ -195,12 +212,12 @@ async def start(
         if durable and not await _store_receipt(services, call, name):
             admitted = False  # its twin holds the same keys
             call.close()
-            return await _again(services, await find(services, caller.tenant, name) or call, asked, digest)
+            return await _again(services, await find(services, caller.tenant, name) or call, asked, digest, trace)
         published = True
-        await _publish(services, call, asked, hits)
+        await _publish(services, call, asked, hits, trace)
     except BaseException:
-        if not published:
-            call.durable = True  # so there is nothing to cancel
+        # Closing cancels a call that is not durable. Without a key, its client could never ask for it again.
+        call.durable = not published or idempotency_key is not None
         call.close()
         if admitted:
             services.quotas.release(call.lane, call.keys)
@@ -208,13 +225,12 @@ async def start(
     return call
 
 
-async def _again(services: Services, call: Call, asked: Asked, digest: str) -> Call:
+async def _again(services: Services, call: Call, asked: Asked, digest: str, trace: Trace | None) -> Call:
     if call.receipt.digest != digest:
-        message = "This Idempotency-Key was used for another request. Use a new key."
-        raise Refusal(409, "idempotency_conflict", message, headers={"x-should-retry": "false"})
+        raise refusals.key_conflict()
     call.headers["idempotent-replayed"] = "true"
     # Its first gateway may have died between the receipt and the jobs. A repeat of a job is dropped.
-    await _publish(services, call, asked, {}, await asyncio.gather(*(job.peek() for job in call.jobs)))
+    await _publish(services, call, asked, {}, trace, await asyncio.gather(*(job.peek() for job in call.jobs)))
     return call
 
 
@@ -239,19 +255,25 @@ async def _cached(
 
 
 async def _publish(
-    services: Services, call: Call, asked: Asked, hits: Mapping[int, Result], ended: Sequence[object] = ()
+    services: Services,
+    call: Call,
+    asked: Asked,
+    hits: Mapping[int, Result],
+    trace: Trace | None,
+    ended: Sequence[object] = (),
 ) -> None:
     async def publish(part: int) -> None:
-        job, key, (body, encoded) = call.jobs[part], call.keys[part], asked.parts[part]
+        job, key, encoded = call.jobs[part], call.keys[part], asked.parts[part].encoded
         if hit := hits.get(part):
             now_ns = time.time_ns()
             own = {"id": job.id, "run": RUN, "priority": call.lane.priority, "queued_ns": now_ns, "finished_ns": now_ns}
+            own["trace_id"] = trace.trace_id if trace else ""
             await results.store(services.connection, key, msgspec.structs.replace(hit, **own))
             return
-        # An echoed prompt's logprobs could be too large for the token log, so that stream is made from the result.
-        stream = asked.stream and not (isinstance(body, CompletionBody) and body.echo)
-        envelope = jobs.Job(v=limits.VERSION, id=job.id, kind=asked.kind, run=RUN, stream=stream, session=asked.session)
-        await post(services.connection, services.publisher, call.lane, key, envelope, encoded, QUEUE_FULL_S)
+        envelope = jobs.Job(
+            v=limits.VERSION, id=job.id, kind=asked.kind, run=RUN, stream=asked.stream, session=asked.session
+        )
+        await post(services.connection, services.publisher, call.lane, key, envelope, encoded, QUEUE_FULL_S, trace)
 
     parts = [part for part in range(len(call.jobs)) if not (ended and ended[part])]
     if len(parts) == 1:

@@ -15,8 +15,7 @@ from jetfarm.ingest.gateway.refusals import Refusal, json_response, not_found
 from jetfarm.ingest.gateway.services import services_of
 from jetfarm.ingest.gateway.waiting import Awaited, EventStream, with_the_broker
 from jetfarm.ingest.openai_requests import BadRequest, translate
-
-IDEMPOTENCY_KEY_CHARS = 255
+from jetfarm.protocol import traces
 
 _CALL_ID = re.compile(rf"(?:{'|'.join(openai.ID_PREFIXES.values())})([0-9a-f]{{32}})")
 
@@ -45,15 +44,14 @@ async def _infer(request: Request, kind: str) -> Response:
         asked = translate(kind, await services.json.read(request))
     except BadRequest as error:
         raise refusals.of_request(error) from None
-    key, last_event_id = headers.get("idempotency-key"), headers.get("last-event-id")
-    if key is not None and not 0 < len(key) <= IDEMPOTENCY_KEY_CHARS:
-        raise Refusal(400, "invalid_value", f"Idempotency-Key must have 1 to {IDEMPOTENCY_KEY_CHARS} characters.")
+    key, last_event_id = calls.key_of(headers), headers.get("last-event-id")
     if last_event_id and not (key and asked.stream):
         raise Refusal(400, "invalid_value", "Last-Event-ID needs `stream`, and the first request's Idempotency-Key.")
     async with with_the_broker():
         if last_event_id and key and not await calls.find(services, caller.tenant, calls.name_of(caller.tenant, key)):
             raise not_found("job", key)  # a new one would not continue what the client has read
-        call = await calls.start(services, caller, asked, key, headers.get("cache-control", "").lower())
+        trace = traces.of_headers(request.scope["headers"]) if "traceparent" in headers else None
+        call = await calls.start(services, caller, asked, key, headers.get("cache-control", "").lower(), trace)
     if asked.stream:
         return _stream(call, last_event_id)
     if asked.background:

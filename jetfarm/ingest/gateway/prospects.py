@@ -27,7 +27,8 @@ def able(leases: Sequence[Lease], asked: Asked) -> list[Lease]:
     features = frozenset().union(*(features_of(part.body) for part in asked.parts))
     found = [lease for lease in of_kind if features.issubset(lease.features)] if features else of_kind
     if of_kind and not found:
-        feature = min(min((features.difference(lease.features) for lease in of_kind), key=len))
+        fewest = min((features.difference(lease.features) for lease in of_kind), key=len)
+        feature = min(fewest)
         param = _PARAMETERS.get(feature, feature)
         if feature == "token_ids":
             param = "input" if asked.kind == "embed" else "prompt"

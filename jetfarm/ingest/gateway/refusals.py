@@ -90,6 +90,11 @@ def of_job(error: Error, kind: str) -> Refusal:
     )
 
 
+def key_conflict() -> Refusal:
+    message = "This Idempotency-Key was used for another request. Use a new key."
+    return Refusal(409, "idempotency_conflict", message, headers={"x-should-retry": "false"})
+
+
 def not_found(what: str, name: str) -> Refusal:
     """The same for what does not exist and for what is another tenant's."""
     return Refusal(404, f"{what}_not_found", f"There is no {what} {name[:200]!r}.")

@@ -56,6 +56,15 @@ async def test_a_background_job_can_be_cancelled(rig, gateways):
     assert (await (await gateway.http.get(url)).json())["status"] == "cancelled"
 
 
+async def test_a_background_request_that_is_queued_only_in_part_leaves_nothing_to_run(rig, gateways, monkeypatch):
+    monkeypatch.setattr("jetfarm.ingest.gateway.calls.QUEUE_FULL_S", 0.05)
+    await rig.start(workers=0, streams={"lane_jobs": 1})
+    asked = {"model": MODEL, "prompt": ["a", "b"], "background": True}
+    response = await (await gateways()).http.post("/v1/completions", json=asked)
+    assert (response.status, (await response.json())["error"]["code"]) == (503, "queue_full")
+    assert [bill.status for bill in await rig.settled()] == ["cancelled"]
+
+
 async def test_one_idempotency_key_makes_one_job_across_gateways(rig, gateway, gateways):
     other, key = await gateways(), {"Idempotency-Key": "one"}
     clients = [gateway.openai, other.openai] * 4
@@ -104,6 +113,17 @@ def test_a_replay_in_other_chunks_continues_where_the_first_reading_stopped(kind
     rest = unread(Chunk(0, 0, [], choice.text, "stop", choice.logprobs, choice.tool_calls), Position(), read)
     heard.add([rest] if rest else [])
     assert heard.choices() == [choice]
+
+
+async def test_the_cache_answers_a_priority_request_that_no_worker_has_room_for(rig, gateways):
+    await rig.start(worker={"slots": 1}, tenants={"default": {"cache_s": 600}})
+    create = (await gateways()).openai.chat.completions.create
+    first = await create(**CHAT, temperature=0)
+    async with await create(**CHAT | {"max_tokens": 100_000}, metadata=slow(), stream=True):
+        with pytest.raises(openai.InternalServerError, match="overloaded"):
+            await create(**CHAT, seed=1, service_tier="priority")
+        again = await create(**CHAT, temperature=0, service_tier="priority")
+    assert (again.choices, again.service_tier) == (first.choices, "priority")
 
 
 async def test_a_tenants_cache_answers_its_own_deterministic_requests_at_the_cached_price(rig, gateways):

@@ -20,7 +20,7 @@ from jetfarm.ingest.gateway.batches.rows import CANCELLED, EXPIRED, NO_ROOM, PRI
 from jetfarm.ingest.gateway.batches.upload import tenant_bytes
 from jetfarm.ingest.gateway.services import Services
 from jetfarm.ingest.openai_requests import KINDS
-from jetfarm.ingest.posting import post
+from jetfarm.ingest.posting import offer, post
 from jetfarm.protocol import limits
 from jetfarm.protocol.jobs import Job
 from jetfarm.protocol.results import Error
@@ -99,7 +99,7 @@ class Exchange:
                 continue
             burst, count, size = list[Row](), 0, 0
             while self._next < total and count < BURST_JOBS and size < BURST_BYTES:
-                if (found := await self._read(lines)) and (row := rows.add(*found)):
+                if (found := await self._read(lines)) and (row := rows.add(*found, self._services.lookout.fleet)):
                     burst.append(row)
                     count, size = count + len(row.bodies), size + sum(map(len, row.bodies))
             rows.progress = replace(rows.progress, begun=self._next)
@@ -167,12 +167,12 @@ class Exchange:
         small = [
             (key, replace(job, body=msgspec.Raw(body))) for key, job, body in due if len(body) <= limits.INLINE_BYTES
         ]
-        taken = await publisher.offer(lane, small) if small else []
+        taken = await offer(publisher, lane, small, batch.trace)
         accepted = {key for (key, _), is_taken in zip(small, taken, strict=True) if is_taken}
         for key, job, body in due:
             while key not in accepted and not self._stopped:
                 with contextlib.suppress(QueueFull):  # a full queue must not keep it from being cancelled
-                    await post(self._connection, publisher, lane, key, job, body, QUEUE_FULL_S)
+                    await post(self._connection, publisher, lane, key, job, body, QUEUE_FULL_S, batch.trace)
                     accepted.add(key)
 
     async def _wind_up(self, lines: AsyncGenerator[Line, None], why: Error) -> None:

@@ -12,9 +12,11 @@ from starlette.responses import Response
 from jetfarm.broker import cancels
 from jetfarm.broker.shelf import Content
 from jetfarm.config import TenantSettings
+from jetfarm.ingest.gateway import calls
 from jetfarm.ingest.gateway.batches.files import check_after
 from jetfarm.ingest.gateway.batches.lines import is_unicode
 from jetfarm.ingest.gateway.batches.records import BATCH_PREFIX, KEPT_S, Batch, Progress, Unfinished, made_s, new_id
+from jetfarm.ingest.gateway.batches.repeats import Repeats
 from jetfarm.ingest.gateway.batches.store import MOST_FILES, page
 from jetfarm.ingest.gateway.batches.upload import checked_expiry, no_room, tenant_bytes
 from jetfarm.ingest.gateway.callers import Caller
@@ -22,8 +24,9 @@ from jetfarm.ingest.gateway.refusals import Refusal, json_response, not_found
 from jetfarm.ingest.gateway.services import Services, services_of
 from jetfarm.ingest.gateway.waiting import with_the_broker
 from jetfarm.ingest.openai_requests import KINDS
-from jetfarm.protocol import limits
+from jetfarm.protocol import limits, traces
 from jetfarm.protocol.subjects import run_hash
+from jetfarm.protocol.traces import Trace
 
 REQUEST_BYTES = 256 * 1024
 LONGEST_WINDOW_S = 7 * 86_400
@@ -110,17 +113,32 @@ async def create_batch(request: Request) -> Response:
     services = services_of(request)
     caller = await services.door.identify(request)
     wanted, id = _wanted(await services.json.read(request, REQUEST_BYTES)), new_id(BATCH_PREFIX)
+    key = calls.key_of(request.headers)
+    repeats = Repeats(services, caller.tenant, key, wanted) if key else None
     async with with_the_broker():
-        try:
-            batch = await _create(services, caller, wanted, id)
-        except Refusal:
-            await services.store.unfinished.remove(caller.tenant, id)
-            raise
+        batch = (await repeats.earlier() if repeats else None) or await _create(request, caller, wanted, id, repeats)
     services.store.news.set()
-    return json_response(batch.body())
+    return json_response(batch.body(), headers={"idempotent-replayed": "true"} if batch.id != id else None)
 
 
-async def _create(services: Services, caller: Caller, wanted: _Wanted, id: str) -> Batch:
+async def _create(request: Request, caller: Caller, wanted: _Wanted, id: str, repeats: Repeats | None) -> Batch:
+    services = services_of(request)
+    try:
+        batch = await _marked(services, caller, wanted, id, traces.of_headers(request.scope["headers"]))
+        if repeats:
+            batch = await repeats.settle(batch)
+        else:
+            await services.store.batches.put(caller.tenant, id, batch)
+    except Refusal:
+        await services.store.unfinished.remove(caller.tenant, id)
+        raise
+    if batch.id != id:
+        await services.store.unfinished.remove(caller.tenant, id)
+    return batch
+
+
+async def _marked(services: Services, caller: Caller, wanted: _Wanted, id: str, trace: Trace | None) -> Batch:
+    """A batch that has its mark among the unfinished, and as yet no record."""
     store, tenant = services.store, caller.tenant
     if (file := await store.file(tenant, wanted.input_file)).purpose != "batch":
         raise _invalid("input_file_id", f"The file's purpose is {file.purpose!r}, and must be 'batch'.")
@@ -135,7 +153,7 @@ async def _create(services: Services, caller: Caller, wanted: _Wanted, id: str) 
         message = f"The tenant may have {most:,} unfinished batches. Wait for one to end, or cancel one."
         raise Refusal(429, "batch_limit_exceeded", message, retry_after_s=60, headers={"x-should-retry": "false"})
     await store.file(tenant, file.id)
-    batch = Batch(
+    return Batch(
         id=id,
         tenant=tenant,
         endpoint=wanted.endpoint,
@@ -144,12 +162,11 @@ async def _create(services: Services, caller: Caller, wanted: _Wanted, id: str) 
         metadata=wanted.metadata,
         allowed=None if caller.models is None else sorted(caller.models),
         files_kept_s=wanted.files_kept_s,
+        trace=trace,
         input_file=file.id,
         input=file.content,
         progress=Progress(output=Content(f"{id}-output"), errors=Content(f"{id}-errors")),
     )
-    await store.batches.put(tenant, id, batch)
-    return batch
 
 
 @router.get("")

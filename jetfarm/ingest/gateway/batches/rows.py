@@ -8,12 +8,13 @@ import msgspec
 from msgspec.structs import astuple, replace
 
 from jetfarm.ingest import openai
-from jetfarm.ingest.gateway import calls, refusals
+from jetfarm.ingest.gateway import calls, prospects, refusals
 from jetfarm.ingest.gateway.batches.lines import Line, entry_of
 from jetfarm.ingest.gateway.batches.records import Batch, Progress, made_s
 from jetfarm.ingest.gateway.refusals import Refusal
 from jetfarm.ingest.openai_requests import KINDS, Asked, BadRequest, translate
 from jetfarm.protocol import limits
+from jetfarm.protocol.fleet import Fleet
 from jetfarm.protocol.money import Usage
 from jetfarm.protocol.results import Error, Result
 from jetfarm.protocol.subjects import short_hash
@@ -62,12 +63,14 @@ class Rows:
     def is_done(self, index: int) -> bool:
         return bool(self._done[index // 8] >> index % 8 & 1)
 
-    def add(self, index: int, line: Line) -> Row | None:
-        """None for a bad row, which has then ended."""
+    def add(self, index: int, line: Line, fleet: Fleet | None = None) -> Row | None:
+        """None for a bad row, which has then ended. With `fleet`, so is one that its model's workers cannot run."""
         custom_id, body = entry_of(line, self._batch.endpoint)
         row = Row(index, line.number, custom_id)
         try:
             asked = self._asked(body)
+            if fleet:
+                prospects.able(prospects.serving(fleet, asked.model), asked)
         except Refusal as refusal:
             self._fail(row, refusal)
             return None

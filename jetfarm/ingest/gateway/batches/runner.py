@@ -15,6 +15,7 @@ from jetfarm.ingest.gateway.batches.exchange import Exchange
 from jetfarm.ingest.gateway.batches.hold import Hold, Replaced
 from jetfarm.ingest.gateway.batches.lines import Survey, lines_of
 from jetfarm.ingest.gateway.batches.records import Fault, made_s
+from jetfarm.ingest.gateway.batches.roster import Roster
 from jetfarm.ingest.gateway.batches.rows import model_refusal
 from jetfarm.ingest.gateway.services import Services
 from jetfarm.protocol.subjects import run_hash
@@ -34,6 +35,7 @@ class Runner:
     def __init__(self, services: Services) -> None:
         self._services = services
         self._store = services.store
+        self._roster = Roster(services.connection)
         self._held: set[tuple[str, str]] = set()
         self._seen: dict[tuple[str, str], tuple[int, float]] = {}  # each other batch's last write, and when it was seen
         self._surveys = asyncio.Semaphore(SURVEYS_AT_ONCE)
@@ -47,6 +49,7 @@ class Runner:
             while True:
                 self._store.news.clear()
                 try:
+                    await self._roster.note(lease.model for lease in self._services.lookout.fleet.workers)
                     await self._look(tasks)
                 except JetfarmError as error:
                     log.warning("The gateway will look for batches again: %s", error)
@@ -113,7 +116,7 @@ class Runner:
         """The models are settled here, once: a later holder may not have seen a worker of each."""
         services, batch = self._services, hold.batch
         await services.lookout.look()
-        known = services.lookout.models(services.config)
+        known = services.lookout.models(services.config).keys() | await self._roster.models()
         survey = Survey(batch.endpoint, lambda model: model_refusal(model, batch.allowed, known))
         async with contextlib.aclosing(lines_of(shelf.read(services.connection, batch.tenant, batch.input))) as lines:
             async for line in lines:

@@ -12,8 +12,9 @@ import pytest
 from openai.types import Batch, Completion
 from openai.types.chat import ChatCompletion
 
-from jetfarm.broker import jetstream, results, shelf
+from jetfarm.broker import jetstream, overview, results, shelf
 from jetfarm.ingest.gateway.batches import exchange, lines
+from jetfarm.ingest.gateway.batches.roster import Roster
 from jetfarm.ingest.gateway.callers import Caller
 from jetfarm.protocol import limits
 from tests.deployment import Deployment
@@ -304,6 +305,63 @@ async def test_rows_beyond_the_budget_go_to_the_error_file(rig, runners):
     _, output, errors = await ended(client, await submit(client, [row("cheap"), row("dear", max_tokens=10_000)]))
     assert (list(output), codes(errors)) == (["cheap"], {"dear": "budget_exceeded"})
     assert errors["dear"]["response"]["status_code"] == 429
+
+
+async def test_a_row_that_no_worker_of_its_model_could_run_goes_to_the_error_file(rig, runners):
+    await rig.start(workers=0)
+    await rig.add_worker(kinds=("chat",), features=())
+    client = (await runners()).openai
+    chats = await submit(client, [row("plain"), row("biased", logit_bias={"1": 5})])
+    vectors = await submit(client, [row("vector", EMBEDDINGS, input="one")], EMBEDDINGS)
+
+    _, output, errors = await ended(client, chats)
+    assert (list(output), codes(errors)) == (["plain"], {"biased": "unsupported_parameter"})
+    assert errors["biased"]["response"]["body"]["error"]["param"] == "logit_bias"
+    assert codes((await ended(client, vectors))[2]) == {"vector": "unsupported_model"}
+
+
+async def test_a_batch_waits_for_a_model_whose_workers_left_before_its_gateway_started(rig, runners):
+    await rig.start(workers=0)
+    engine, first = await rig.add_worker("unlisted"), await runners()
+    await until(Roster(rig.operator).models)
+    first.runner.cancel()
+    await rig.stop(engine.worker)
+
+    async def no_workers():
+        return not (await overview.fleet(rig.operator)).workers
+
+    await until(no_workers)
+    client = (await runners()).openai
+    made = await submit(client, [row(2, model="unlisted")])
+    assert (await once(client, made, lambda now: now.status != "validating")).status == "in_progress"
+    await rig.add_worker("unlisted")
+    assert list((await ended(client, made))[1]) == ["2"]
+
+
+async def test_one_idempotency_key_makes_one_batch(rig, gateways, runners):
+    await rig.start()
+    both, key = [await gateways(), await gateways()], {"Idempotency-Key": "one"}
+    client, store = both[0].openai, both[0].services.store
+    file = await client.files.create(file=("in.jsonl", json.dumps(row(1)).encode()), purpose="batch")
+    asked = {"input_file_id": file.id, "endpoint": CHAT, "completion_window": "24h", "extra_headers": key}
+    with pytest.raises(openai.NotFoundError):  # which does not use the key up
+        await client.batches.create(**asked | {"input_file_id": "file-absent"})
+    made = await asyncio.gather(*(each.openai.batches.create(**asked) for each in both * 3))
+    [id] = {each.id for each in made}
+    assert await store.unfinished.names() == await store.batches.names() == [("default", id)]
+    with pytest.raises(openai.ConflictError):
+        await client.batches.create(**asked, metadata={"night": "2"})
+
+    await store.batches.remove("default", id)  # as if its gateway had died before it wrote that
+    await client.batches.create(**asked)
+    await runners()
+    await ended(client, made[0])
+    await client.files.delete(file.id)
+    again = await client.batches.with_raw_response.create(**asked)
+    assert (again.parse().status, again.headers["idempotent-replayed"]) == ("completed", "true")
+    assert len(await rig.settled()) == 1
+    with pytest.raises(openai.NotFoundError):
+        await both[0].client("other").batches.create(**asked)
 
 
 async def test_a_gateway_that_stops_hands_its_batches_on_without_their_lease_running_out(rig, runners):
