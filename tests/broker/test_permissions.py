@@ -10,13 +10,14 @@ import pytest
 import jetfarm
 from jetfarm.broker import jetstream
 from jetfarm.broker.permissions import accounts
+from jetfarm.broker.progress import Progress, Told, telling
 from jetfarm.cli.nats_binary import find_nats_server
 from jetfarm.config import load_config
 from jetfarm.protocol.subjects import Lane, Subjects, job_key
 from tests.certificates import make_certificates
 from tests.deployment import Deployment
 from tests.rig import MODEL, Rig, slow
-from tests.servers import NatsServer
+from tests.servers import NatsServer, until
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 NAMES = Subjects()
@@ -108,6 +109,11 @@ async def test_a_tenant_can_neither_publish_nor_read_as_another(farm, secured):
         NAMES.result("acme", job_key("acme", "", "b")): b"x",
         NAMES.cancel("globex", key): b'{"jobs_seq": 99}',
         NAMES.status: b"",
+        NAMES.account("acme"): b"x",
+        NAMES.under("record.file.acme.a"): b"x",
+        f"$JS.API.DIRECT.GET.{NAMES.files_stream}": b'{"seq": 1}',
+        f"$JS.API.DIRECT.GET.{NAMES.cache_stream}": b'{"seq": 1}',
+        f"$JS.API.DIRECT.GET.{NAMES.receipts_stream}": b'{"seq": 1}',
         f"$JS.API.DIRECT.GET.{NAMES.results_stream}.{NAMES.result('globex', key)}": b"",
         f"$JS.API.DIRECT.GET.{NAMES.results_stream}.jetfarm.results.*.*.*": b"",
         f"$JS.API.DIRECT.GET.{NAMES.results_stream}": b'{"seq": 1}',
@@ -150,3 +156,14 @@ async def test_every_role_and_command_logs_in_over_tls(secured, tmp_path):
         async with jetfarm.connect(secured.url, tenant="acme", **secured.login("acme")) as acme:
             await (await acme.submit(model=MODEL, prompt="x")).result()
         assert "Checked 1 results and 1 bills" in await deployment.command("audit")
+
+
+async def test_a_tenant_can_tell_only_its_own_progress(farm):
+    told, connection = Told(), farm.acme._connection
+    async with told.listening(farm.operator):
+        await farm.operator.client.flush()
+        for tenant in ("globex", "acme"):
+            async with telling(connection, tenant, lambda: Progress("nightly", 5, 5)):
+                pass
+        heard = await until(lambda: told.runs(0))
+    assert [(tenant, progress.state) for tenant, progress, _ in heard] == [("acme", "done")]
