@@ -10,7 +10,7 @@ SENTENCE_TRANSFORMERS := .venv/sentence-transformers/.installed
 LM_EVAL := .venv/lm-eval/.installed
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py) $(shell find jetfarm -name '*.[ch]')
 
-.PHONY: help demo test test-vllm lint bench bench-vllm bench-gpu bench-embed bench-latency bench-schema bench-load bench-gateway bench-bulk bench-fleet bench-scale chaos setup
+.PHONY: help demo test test-vllm lint bench bench-vllm bench-gpu bench-embed bench-latency bench-schema bench-load bench-metrics bench-gateway bench-bulk bench-fleet bench-scale chaos setup
 
 help:
 	@echo 'make demo           run a real model through a whole farm, and show the bill'
@@ -24,6 +24,7 @@ help:
 	@echo 'make bench-latency  time interactive jobs behind a bulk backlog'
 	@echo 'make bench-schema   time the same prompts with a JSON schema and without'
 	@echo 'make bench-load     measure the overhead, memory and fairness of the farm itself'
+	@echo 'make bench-metrics  measure what recording and scraping metrics cost the farm'
 	@echo 'make bench-gateway  time the gateway against the LiteLLM proxy, and hold 2,000 streams open'
 	@echo 'make bench-bulk     time jetfarm run on a million rows against the farm itself'
 	@echo 'make bench-fleet    simulate the dispatcher on up to 1,000 workers'
@@ -73,6 +74,9 @@ bench-schema: setup
 
 bench-load: setup
 	$(BIN)/python -m benchmarks.load $(ARGS)
+
+bench-metrics: setup
+	$(BIN)/python -m benchmarks.metrics $(ARGS)
 
 bench-gateway: setup
 	$(BIN)/python -m benchmarks.gateway $(ARGS)

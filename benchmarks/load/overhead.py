@@ -53,11 +53,15 @@ async def time_chain(way: type[chain.Ordinary | chain.Tuned], jobs: int) -> Timi
 async def time_farm(jobs: int, shape: Shape = SHAPE) -> Timing:
     async with deployment() as farm, jetfarm.connect(farm.processes.url) as client:
         await farm.add_worker()
-        timing = await _timed(farm.processes, _run(farm, client, shape, jobs), jobs)
-        (billed,) = bills.usage(farm.db, None)
-        if (billed.jobs, billed.completion_tokens) != (jobs, jobs * shape.answer):
-            raise Failed(f"{jobs:,} jobs of {shape.answer} tokens each were billed as {billed}.")
-        return timing
+        return await time_jobs(farm, client, jobs, shape)
+
+
+async def time_jobs(farm: Deployment, client: jetfarm.Farm, jobs: int, shape: Shape = SHAPE) -> Timing:
+    timing = await _timed(farm.processes, _run(farm, client, shape, jobs), jobs)
+    (billed,) = bills.usage(farm.db, None)
+    if (billed.jobs, billed.completion_tokens) != (jobs, jobs * shape.answer):
+        raise Failed(f"{jobs:,} jobs of {shape.answer} tokens each were billed as {billed}.")
+    return timing
 
 
 async def _run(farm: Deployment, client: jetfarm.Farm, shape: Shape, jobs: int) -> None:

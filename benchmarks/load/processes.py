@@ -132,15 +132,17 @@ class Deployment:
 
 
 @contextlib.asynccontextmanager
-async def deployment(weights: Mapping[str, float] | None = None, settings: str = "") -> AsyncIterator[Deployment]:
-    """With no worker yet. `settings` are more tables for its config."""
+async def deployment(
+    weights: Mapping[str, float] | None = None, settings: str = "", program: Sequence[str] = ("jetfarm",)
+) -> AsyncIterator[Deployment]:
+    """With no worker yet. `settings` are more tables for its config, and `program` is the module that runs a role."""
     async with server() as processes:
         config, db_url = processes.folder / "farm.toml", f"sqlite:///{processes.folder / 'bills.db'}"
         tenants = "".join(f"[tenants.{tenant}]\nweight = {weight}\n" for tenant, weight in (weights or {}).items())
         config.write_text(f'[models.{MODEL}]\ninput_price = "2"\noutput_price = "6"\n{tenants}{settings}')
         place = (f"--home={processes.folder}", f"--nats={processes.url}", f"--db={db_url}", f"--config={config}")
         for role in ("dispatcher", "ledger"):
-            processes.start(role, sys.executable, "-m", "jetfarm", role, *place)
+            processes.start(role, sys.executable, "-m", *program, role, *place)
         for role in ("dispatcher", "ledger"):
             await processes.until_logged(role, "ready\n")
         with contextlib.closing(Database(db_url)) as db:

@@ -1,6 +1,7 @@
 """The flags of every command that starts a worker. One that is left out yields to the config."""
 
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -8,6 +9,7 @@ from typer import Option
 
 from jetfarm.config.checks import device_fault, key_env_fault, url_fault
 from jetfarm.errors import BadInput
+from jetfarm.protocol.money import nanos_of
 
 LOCAL = ("dtype", "device", "speculation", "draft_model", "quantize", "engine_arg")
 UPSTREAM = ("provider", "upstream_url", "upstream_key_env", "upstream_model")
@@ -39,6 +41,7 @@ class EngineFlags:
     engine_arg: Annotated[
         list[str] | None, _option("vllm: any of its own arguments. VALUE is JSON or text. Repeatable.", "KEY=VALUE")
     ] = None
+    hourly_cost: Annotated[str | None, _option("What an hour of one worker costs you, for reports.", "AMOUNT")] = None
     provider: Annotated[str | None, _option("upstream: one of the model's providers in the config.", "NAME")] = None
     upstream_url: Annotated[str | None, _option("upstream, with no config: the endpoint, up to /v1.", "URL")] = None
     upstream_key_env: Annotated[str | None, _option("The environment variable that holds its key.", "VAR")] = None
@@ -64,6 +67,7 @@ class EngineFlags:
         if not self.upstream_url and (details := self.given("upstream_key_env", "upstream_model")):
             raise BadInput(f"{details[0]} goes with --upstream-url. A provider in the config takes its settings there.")
         self.engine_arguments()
+        self.hourly_nanos(Decimal(0))
 
     @property
     def forwards(self) -> bool:
@@ -76,6 +80,9 @@ class EngineFlags:
     def given(self, *names: str) -> list[str]:
         """Those of `names`, or of all the flags, that were typed."""
         return [flag(name) for name in names or vars(self) if getattr(self, name)]
+
+    def hourly_nanos(self, configured: Decimal) -> int:
+        return nanos_of(self.hourly_cost or configured, "--hourly-cost")
 
     def engine_arguments(self) -> dict[str, object]:
         arguments: dict[str, object] = {}

@@ -62,6 +62,7 @@ async def up(
     port: int,
     nats_port: int,
     max_workers: int | None = None,
+    gateway_flags: Sequence[str] = (),
 ) -> None:
     names = [model] if model else None
     with place.locating():
@@ -71,7 +72,10 @@ async def up(
             planned, crews = _crews(place, names, workers, max_workers, flags)
     require("server", *GATEWAY)
     with place.locked(1.0), ports.listen(host, port) as listener, Family() as family:
-        farm, address = LocalFarm(place, family, planned, Front(listener, model), crews), ports.url_of(listener)
+        farm, address = (
+            LocalFarm(place, family, planned, Front(listener, model, gateway_flags), crews),
+            ports.url_of(listener),
+        )
         async with farm.running(nats_port):
             stop = Stop()
             print(f"NATS is at {public_url(farm.url)}, and health and metrics at {address}.", file=sys.stderr)

@@ -31,9 +31,9 @@ from jetfarm.ingest.gateway.page import routes as page
 from jetfarm.ingest.gateway.server import serve
 from jetfarm.ingest.gateway.services import Services
 from jetfarm.ingest.gateway.traffic import Traffic
+from jetfarm.ingest.glance.observer import Observer
 from jetfarm.metrics.samples import Sample
 from jetfarm.protocol.fleet import Fleet
-from jetfarm.ingest.glance.observer import Observer
 from jetfarm.tasks import Tasks
 
 log = logging.getLogger(__name__)
@@ -125,7 +125,14 @@ async def serve_gateway(
             probe = _of_farm(place, role.connection, role.probe, role.process) if whole_farm else role.probe
             observer = Observer(role.connection, bills)
             role.tasks.spawn(observer.keep_observing())
-            app = create_app(services, [usage.router(bills), page.router(observer, door), _health_routes(probe, role.probe, role.serves, door)])
+            app = create_app(
+                services,
+                [
+                    usage.router(bills),
+                    page.router(observer, door),
+                    _health_routes(probe, role.probe, role.serves, door),
+                ],
+            )
             app.add_middleware(gateway.traffic.counting)
             log.info("The API is at %s/v1. Health and metrics are at %s.", *[ports.url_of(listener)] * 2)
             with contextlib.ExitStack() as stack:

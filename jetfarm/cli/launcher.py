@@ -42,6 +42,7 @@ class Front(NamedTuple):
 
     listener: socket.socket
     model: str | None  # listed from the start
+    flags: Sequence[str] = ()
 
 
 class LocalFarm:
@@ -112,7 +113,7 @@ class LocalFarm:
         self._services.append(self._role("ledger"))
         if front := self._front:
             fd, listed = front.listener.fileno(), [f"--expect={front.model}"] if front.model else []
-            command = [*JETFARM, "gateway", f"--socket={fd}", *watch, *listed]
+            command = [*JETFARM, "gateway", f"--socket={fd}", *watch, *listed, *front.flags]
             self._gateway = [self._family.start("gateway", command, self._env, fds=[fd])]
         # A worker that fails at once tells the dispatcher why, so that must be listening first.
         await self._until(lambda: _dispatcher_listens(connection))

@@ -55,6 +55,10 @@ def _model(name: str | None) -> str | None:
 MODEL = Option("--model", callback=_model, help="A Hugging Face name, a folder, or a name in the config.")
 Host = Annotated[str, Option(help="The address that serves health and metrics.")]
 Port = Annotated[int, Option(min=0, max=65535, help="For health and metrics; 0 picks a free one.")]
+MetricsHost = Annotated[str, Option(help="The address of --metrics-port. Keep it from tenants.")]
+MetricsPort = Annotated[
+    int | None, Option(min=0, max=65535, help="A further port, for the operator, that serves all metrics.")
+]
 ApiHost = Annotated[str, Option(help="For the API, health and metrics. Off loopback it needs keys.")]
 ApiPort = Annotated[int, Option(min=0, max=65535, help="For the API, health and metrics; 0 picks a free one.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

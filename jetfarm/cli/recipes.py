@@ -39,6 +39,10 @@ class Local:
     def origin(self) -> Origin:
         return Origin(cost=self.settings.cost)
 
+    @property
+    def hourly_nanos(self) -> int:
+        return self.flags.hourly_nanos(self.settings.hourly_cost)
+
     def edition(self) -> str:
         """Of what decides the answers. The device, the engine and its sizes do not, so a run resumes across them."""
         settings = self.settings
@@ -47,9 +51,9 @@ class Local:
         decided = (files_mark(source) or source, settings.dtype, settings.quantize, arguments)
         return short_hash(msgspec.json.encode(decided, order="sorted").decode(), chars=EDITION_CHARS)
 
-    def load(self, config: Config, threads: int | None) -> Engine:
+    def options(self, config: Config, threads: int | None) -> EngineOptions:
         settings, worker = self.settings, config.worker
-        options = EngineOptions(
+        return EngineOptions(
             model=settings.source or self.model,
             dtype=settings.dtype,
             device=settings.device,
@@ -61,6 +65,9 @@ class Local:
             quantize=settings.quantize,
             arguments=settings.engine_args,
         )
+
+    def load(self, config: Config, threads: int | None) -> Engine:
+        options = self.options(config, threads)
         if self.engine == "vllm":
             from jetfarm.workers.engines.vllm.engine import VllmEngine
 
@@ -83,6 +90,10 @@ class Upstream:
     @property
     def origin(self) -> Origin:
         return Origin(self.provider, self.settings.outside, self.settings.cost)
+
+    @property
+    def hourly_nanos(self) -> int:
+        return self.flags.hourly_nanos(self.settings.hourly_cost)
 
     def edition(self) -> str:
         address = urlsplit(self.settings.url)  # without its login and query, where a key may stand
@@ -132,8 +143,12 @@ def upstreams(config: Config, model: str, flags: EngineFlags) -> list[Upstream]:
     if flags.upstream_url:
         settings = ProviderSettings(url=flags.upstream_url, key_env=flags.upstream_key_env, model=flags.upstream_model)
         return [Upstream(model, urlsplit(flags.upstream_url).netloc, settings, flags)]
+    # `jetfarm up --hourly-cost` is for its own workers, not for the providers that stand beside them.
+    hourly_cost = (
+        flags.hourly_cost if flags.forwards or config.models.get(model, ModelSettings()).only_providers else None
+    )
     return [
-        Upstream(model, name, settings, EngineFlags(provider=name))
+        Upstream(model, name, settings, EngineFlags(provider=name, hourly_cost=hourly_cost))
         for name, settings in config.models.get(model, ModelSettings()).providers.items()
         if flags.provider in (None, name)
     ]

@@ -91,8 +91,11 @@ def test_the_port_serves_health_and_metrics(standing):
             return response.read().decode()
 
     assert (get("/healthz"), get("/readyz")) == ("ok\n", "ready\n")
-    assert "jetfarm_workers 1.0" in get("/metrics")
-    assert "jetfarm_worker_decode_tokens_total{" in get("/metrics")
+    metrics = get("/metrics")
+    assert 'state="serving"} 1.0' in metrics
+    for role in ("dispatcher", "ledger", "worker", "gateway"):
+        assert metrics.count(f'role="{role}"}} 1.0') == 1
+    assert "jetfarm_worker_decode_tokens_total{" in metrics
     with pytest.raises(urllib.error.HTTPError, match="404"):
         get("/v1/nothing")
 

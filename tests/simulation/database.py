@@ -1,6 +1,7 @@
 """The bills table in memory, with the real rows and the real unique key."""
 
 import asyncio
+import itertools
 
 from jetfarm.db import bills, tables
 from jetfarm.db.database import DatabaseUnavailable
@@ -23,14 +24,14 @@ class Database:
             raise DatabaseUnavailable("The database is away.")
 
     def record(self, results):
-        """Stands in for `bills.record`, as which it gets itself for a first argument."""
+        """Stands in for `bills.record_new`, as which it gets itself for a first argument."""
         self.check()
         before = len(self.rows)
         for key, result in results:
             bill = bills._stored_bill(key, result)
             self.rows.setdefault(tuple(getattr(bill, column) for column in UNIQUE), bill)
-        new = len(self.rows) - before
-        self._counts["bills tried again"] += len(results) - new
+        new = list(itertools.islice(self.rows.values(), before, None))
+        self._counts["bills tried again"] += len(results) - len(new)
         if self._rng.random() < self.lost_commits:
             raise DatabaseUnavailable("The connection broke during the commit.")
         return new

@@ -106,7 +106,7 @@ class World:
             "os.getpid": lambda: 1,
             "socket.gethostname": lambda: loop.process.name,
             "asyncio.to_thread": self.db.to_thread,
-            "jetfarm.db.bills.record": Database.record,
+            "jetfarm.db.bills.record_new": Database.record,
             "jetfarm.broker.connection.Client": self.network.new_client,
         }
         with contextlib.ExitStack() as stack:

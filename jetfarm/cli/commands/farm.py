@@ -37,7 +37,8 @@ def up(
     """Run a whole farm on this machine, for one model or all in the config. Prints `ready` once it takes jobs."""
     from jetfarm.cli import farms
 
-    loop.run(farms.up(place, model, workers, flags, host, port, nats_port, max_workers))
+    metrics = [] if metrics_port is None else [f"--metrics-port={metrics_port}", f"--metrics-host={metrics_host}"]
+    loop.run(farms.up(place, model, workers, flags, host, port, nats_port, max_workers, gateway_flags=metrics))
 
 
 def status(

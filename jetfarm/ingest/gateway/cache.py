@@ -25,12 +25,18 @@ def is_deterministic(body: Body) -> bool:
 
 class ResponseCache:
     def __init__(self, connection: Connection) -> None:
+        self.lookups = {"hit": 0, "miss": 0}
         self._connection = connection
         self._abouts: dict[Lane, About] = {}
         self._abouts_s = 0.0
 
     async def find(self, lane: Lane, digest: str, expiry_s: float) -> Result | None:
         """At today's price, with every token priced as cached input. Another edition's answer is none."""
+        found = await self._find(lane, digest, expiry_s)
+        self.lookups["hit" if found else "miss"] += 1
+        return found
+
+    async def _find(self, lane: Lane, digest: str, expiry_s: float) -> Result | None:
         names = self._connection.names
         data = await jetstream.peek(self._connection, names.cache_stream, names.cached(lane.tenant, digest))
         found = results.decode(data) if data else None

@@ -1,0 +1,1 @@
+"""What metrics cost the farm."""

@@ -1,0 +1,1 @@
+"""What the roles measure, and how it is written for Prometheus."""
