@@ -71,13 +71,15 @@ def drawn(glance: Glance, console: Console) -> Iterator[RenderableType]:
     workers = (
         (
             *(row.worker, row.model, f"{row.state}: {row.reason}" if row.reason else row.state),
-            f"{row.slots - row.free_slots}/{row.slots}",
-            f"{1 - row.free_tokens / row.kv_tokens:.0%}" if row.kv_tokens else "-",
+            f"{row.slots - max(row.free_slots, 0)}/{row.slots}",
+            f"{1 - max(row.free_tokens, 0) / row.kv_tokens:.0%}" if row.kv_tokens else "-",
             round(row.tokens_per_s),
         )
         for row in glance.workers or ()
     )
     yield from _table(("worker", "model", "state"), ("slots", "KV", "tokens/s"), workers)
+    for scale in glance.scaling:
+        yield Text(_safe(f"Workers wanted for {scale.model}: {scale.desired:,} ({scale.reason})."))
     for name, rows in (
         (("model", glance.activity.models), ("tenant", glance.activity.tenants)) if glance.activity else ()
     ):
@@ -107,6 +109,8 @@ def _activity(activity: Activity, blocks: bool) -> Iterator[Text]:
     for each in activity.latencies:
         steps = [value or 0 for value in each.p95_steps_s]
         yield line(each.priority, steps, f"p95 {_span(each.p95_s)}")
+    if activity.paid:
+        yield Text(f"Workers have cost {_money(activity.paid)}, idle time included; now {_money(activity.hourly)}/h.")
 
 
 def _chart(values: Sequence[float]) -> str:

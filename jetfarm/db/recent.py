@@ -44,6 +44,14 @@ class Outcome(NamedTuple):
     key: str  # of one of them
 
 
+class Paid(NamedTuple):
+    """A worker that is paid by the hour."""
+
+    hourly_nanos: int
+    started_ns: int
+    seen_ns: int
+
+
 _c = bills.c
 _within = (_c.finished_ns >= bindparam("start_ns"), _c.finished_ns < bindparam("end_ns"))
 _ms = (_c.finished_ns - _c.queued_ns) // literal_column("1000000", BigInteger)
@@ -87,6 +95,12 @@ def newest_s(connection: Connection, start_s: int, end_s: int) -> int | None:
     """When the last job of that time finished, so that a reader can skip an idle night in one step."""
     found: int | None = connection.scalar(_NEWEST, _range(start_s, end_s))
     return None if found is None else found // 10**9
+
+
+def paid_since(connection: Connection, start_s: int) -> list[Paid]:
+    query = select(shifts.c["hourly_cost", "started_ns", "seen_ns"])
+    found = connection.execute(query.where(shifts.c.hourly_cost > 0, shifts.c.seen_ns > start_s * 10**9))
+    return [Paid(*row) for row in found]
 
 
 def sums(connection: Connection, start_s: int, end_s: int) -> tuple[list[Work], list[Outcome]]:

@@ -7,9 +7,11 @@ from jetfarm.db.recent import Work
 from jetfarm.ingest.glance.history import FINE_S, Past, floor
 from jetfarm.ingest.glance.shapes import SPANS, Activity, Latency, Span, SpendRow
 from jetfarm.protocol.money import MILLION, money_text
+from jetfarm.protocol.shifts import Rate
 from jetfarm.protocol.subjects import PRIORITIES
 
 LATELY_S = 30
+WORKER_GONE_S = 30  # since a ledger last heard of it
 
 
 def start_of(past: Past, span: Span) -> int:
@@ -37,6 +39,12 @@ def activity(past: Past, tenant: str | None, span: Span) -> Activity:
         and (p95_s := _quantile_s(rows, priority, 0.95)) is not None
     ]
     operator = tenant is None
+    paid = [each for each in past.paid if operator and each.seen_ns > start_s * 10**9]
+    paid_nanos = sum(
+        Rate(each.hourly_nanos).time_nanos((each.seen_ns - max(each.started_ns, start_s * 10**9)) // 1000)
+        for each in paid
+    )
+    hourly_nanos = sum(each.hourly_nanos for each in paid if past.read_s - each.seen_ns / 1e9 < WORKER_GONE_S)
     return Activity(
         start_s=start_s,
         step_s=step_s,
@@ -48,6 +56,8 @@ def activity(past: Past, tenant: str | None, span: Span) -> Activity:
         total=_spend("", rows, operator),
         models=_spend_by(lambda row: row.model, rows, operator),
         tenants=_spend_by(lambda row: row.tenant, rows, operator) if operator else [],
+        paid=money_text(paid_nanos) if paid else None,
+        hourly=money_text(hourly_nanos) if paid else None,
     )
 
 

@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from jetfarm.db import recent
 from jetfarm.db.database import Database
-from jetfarm.db.recent import Outcome, Work
+from jetfarm.db.recent import Outcome, Paid, Work
 
 FINE_S = 10
 COARSE_S = 900
@@ -31,6 +31,7 @@ class Past(NamedTuple):
     slices: dict[int, Slice]  # by their start
     read_s: float
     whole_since_s: int  # earlier bills are still to be read
+    paid: list[Paid]
 
 
 def merged_work(rows: Iterable[Work]) -> list[Work]:
@@ -96,10 +97,11 @@ class History:
         with self._db.transaction() as connection:
             latest = list(_read(connection, self._settled_s, floor(now_s + SLACK_S, FINE_S), fine_s))
             self._read_older(connection, fine_s)
+            paid = recent.paid_since(connection, first_s)
         slices = dict(self._closed)
         for start_s, found in latest:
             _add(slices, start_s if start_s >= fine_s else floor(start_s, COARSE_S), found)
-        return Past(slices, now_s, self._unread[-1][1] if self._unread else first_s)
+        return Past(slices, now_s, self._unread[-1][1] if self._unread else first_s, paid)
 
     def _reopen(self, from_s: int) -> None:
         """A ledger is further behind than we knew."""

@@ -28,6 +28,7 @@ REST = 2.0  # times as long as a reading took, before the next
 WAIT_S = 2.5  # of a viewer, for a reading
 STALE_S = 15.0  # a reading that takes longer counts as an outage
 BROKER_TIMEOUT_S = 8.0
+LEDGER_KNOWN_S = 60.0
 MESSAGES_WAIT_S = 1.0
 MOST_MESSAGES = 2000
 
@@ -59,6 +60,8 @@ class _Source(Generic[T]):
 
     async def get(self) -> T | None:
         if not self._wanted.is_set() and time.monotonic() >= self._due_s:
+            if time.monotonic() - self._due_s > STALE_S:  # nobody has looked for a while
+                self._value = None
             self._began_s, self._over = time.monotonic(), asyncio.Event()
             self._wanted.set()
         if self._wanted.is_set():
@@ -72,7 +75,7 @@ class Observer:
         self._connection = connection
         self._history = History(db)
         self._told = Told()
-        self._billed_until_s: float | None = None
+        self._billed_until_s = self._looked_s = 0.0
         self._present = _Source("the queues", self._look)
         self._past = _Source("the bills", self._read_bills)
         self._views: dict[tuple[str | None, Span], asyncio.Task[Glance]] = {}
@@ -119,9 +122,11 @@ class Observer:
             raise BrokerUnavailable("NATS is away.")
         async with asyncio.timeout(BROKER_TIMEOUT_S):
             present = await look(self._connection)
-        self._billed_until_s = present.billed_until_s
+        self._billed_until_s, self._looked_s = present.billed_until_s, time.time()
         return present
 
     async def _read_bills(self) -> Past:
         now_s = time.time()
-        return await asyncio.to_thread(self._history.refresh, now_s, self._billed_until_s or now_s)
+        # An old word would have every bill since then read again each time.
+        billed_until_s = self._billed_until_s if now_s - self._looked_s < LEDGER_KNOWN_S else now_s
+        return await asyncio.to_thread(self._history.refresh, now_s, billed_until_s)

@@ -38,6 +38,14 @@ class WorkerRow(msgspec.Struct, frozen=True):
     jobs: int
 
 
+class ScaleRow(msgspec.Struct, frozen=True):
+    """A model that has another number of workers than it should."""
+
+    model: str
+    desired: int
+    reason: str
+
+
 class RunRow(msgspec.Struct, kw_only=True):
     tenant: str
     run: str
@@ -101,6 +109,8 @@ class Activity(msgspec.Struct, frozen=True):
     total: SpendRow
     models: list[SpendRow]
     tenants: list[SpendRow]
+    paid: str | None  # for the operator: what hourly workers have cost, idle time included
+    hourly: str | None  # and what those of now cost an hour
 
 
 class Glance(msgspec.Struct, frozen=True, kw_only=True):
@@ -114,6 +124,7 @@ class Glance(msgspec.Struct, frozen=True, kw_only=True):
     serving_workers: int | None
     queues: list[QueueRow] | None
     workers: list[WorkerRow] | None
+    scaling: list[ScaleRow]
     runs: list[RunRow]
     errors: list[ErrorRow] | None
     activity: Activity | None

@@ -11,7 +11,7 @@ from jetfarm.ingest.glance.activity import activity, start_of
 from jetfarm.ingest.glance.history import Past, merged_outcomes
 from jetfarm.ingest.glance.present import Present
 from jetfarm.ingest.glance.runs import runs
-from jetfarm.ingest.glance.shapes import SPANS, ErrorRow, Glance, Notice, QueueRow, Span, WorkerRow
+from jetfarm.ingest.glance.shapes import SPANS, ErrorRow, Glance, Notice, QueueRow, ScaleRow, Span, WorkerRow
 from jetfarm.protocol.fleet import Lease
 from jetfarm.protocol.subjects import PRIORITIES
 
@@ -40,6 +40,7 @@ def view(
     queues = _queues(present, tenant, now_s) if present else []
     seen = present.seen if present and tenant is None else None
     leases = sorted([*seen.workers, *seen.failures], key=lambda each: each.state == "serving") if seen else []
+    scales = [each for each in seen.scaling if each.desired != each.workers] if seen else []
     failures = shortened("errors", _failures(past, tenant, span)) if past else []
     errors = [
         ErrorRow(each.tenant, each.run, each.model, each.error_code or "", each.jobs, each.last_ns / 1e9, "")
@@ -56,6 +57,7 @@ def view(
         serving_workers=sum(lease.state == "serving" for lease in leases) if seen else None,
         queues=shortened("queues", queues) if present else None,
         workers=list(map(_worker, shortened("workers", leases))) if seen else None,
+        scaling=[ScaleRow(each.model, each.desired, each.reason) for each in scales[: MOST_ROWS["models"]]],
         runs=shortened("runs", runs(past, present, told, tenant, now_s - SPANS[span][0], now_s)),
         errors=errors if past else None,
         activity=found,

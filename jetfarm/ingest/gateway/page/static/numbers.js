@@ -19,10 +19,10 @@ export function money(text) {
 
 export function duration(seconds) {
   if (seconds === null) return NONE;
-  if (seconds < 1) return `${count(Math.max(seconds, 0) * 1000)} ms`;
-  if (seconds < 59.5) return `${rate(seconds)} s`;
-  if (seconds < 3570) return `${rate(seconds / 60)} min`;
-  return seconds < 172800 ? `${rate(seconds / 3600)} h` : `${rate(seconds / 86400)} days`;
+  if (seconds < 1) return `${count(Math.max(seconds, 0) * 1000)}\u00a0ms`;
+  if (seconds < 59.5) return `${rate(seconds)}\u00a0s`;
+  if (seconds < 3570) return `${rate(seconds / 60)}\u00a0min`;
+  return seconds < 172800 ? `${rate(seconds / 3600)}\u00a0h` : `${rate(seconds / 86400)}\u00a0days`;
 }
 
 export const ago = (seconds) => (seconds < 5 ? "just now" : `${duration(Math.round(seconds))} ago`);

@@ -14,7 +14,8 @@ const code = (text) => element("code", {}, text);
 const state = (text) => element("span", { class: `state ${TONES[text] ?? ""}` }, text);
 const small = (...words) => element("small", {}, ...words);
 const details = (...parts) => small(parts.filter(Boolean).flatMap((part, place) => [place ? " · " : "", name(part)]));
-const why = (text) => text && element("small", { class: "warn" }, name(text));
+const prose = (text) => name(text.split(/`([^`]+)`/).map((part, place) => (place % 2 ? code(part) : part)));
+const why = (text) => text && element("small", { class: "warn" }, prose(text));
 const away = (what) => empty(`Unknown while the ${what} is away.`);
 const nothing = (what, glance) => empty(`No ${what} in the last ${SPANS[glance.span]}.`);
 const more = (glance, list) => glance.left_out[list] && small(`${count(glance.left_out[list])} more ${list} are not shown.`);
@@ -44,7 +45,7 @@ function figures({ activity, unfinished, serving_workers, queues, tenant, span }
   return [
     figure("Tokens a second", activity && rate(activity.tokens_per_s), activity && `${rate(activity.jobs_per_s)} jobs a second`),
     figure("Unfinished jobs", queues && count(unfinished), stuck ? `${count(stuck)} cannot start` : queues && serving, stuck ? "warn" : "quiet"),
-    figure("Latency, p95", latency && duration(latency.p95_s), latency && `${latency.priority}; median ${duration(latency.p50_s)}`),
+    figure(`Latency, ${latency?.priority ?? "p95"}`, latency && duration(latency.p95_s), latency && `p95; median ${duration(latency.p50_s)}`),
     figure("Succeeded", total?.jobs ? `${Math.floor(1000 * (1 - total.failed / total.jobs)) / 10}%` : null, total && `of ${counted(total.jobs, "job")}`),
     figure("Billed", total && money(total.billed), `in the last ${SPANS[span]}`),
     tenant === null && figure("Cost per M tokens", total && money(total.cost_per_million),
@@ -55,18 +56,22 @@ function figures({ activity, unfinished, serving_workers, queues, tenant, span }
 function charts(glance) {
   const { activity } = glance;
   const [throughput, latency] = [at("throughput"), at("latency")];
+  // A farm that has only just got busy gets more of the width.
+  const steps = activity?.prompt_tokens_per_s ?? [];
+  const from = Math.max(0, Math.min(steps.findIndex(Boolean) - 1, Math.floor((steps.length * 2) / 3)));
+  const times = activity && { start_s: activity.start_s + from * activity.step_s, step_s: activity.step_s };
   if (activity?.total.jobs) {
     const series = [
-      { name: "prompt", kind: "second", values: activity.prompt_tokens_per_s },
-      { name: "completion", kind: "first", values: activity.completion_tokens_per_s },
+      { name: "prompt", kind: "second", values: steps.slice(from) },
+      { name: "completion", kind: "first", values: activity.completion_tokens_per_s.slice(from) },
     ];
     const label = `Throughput over the last ${SPANS[glance.span]}; now ${rate(activity.tokens_per_s)} tokens a second`;
-    chart(throughput, activity, series, { scale: linear, words: compact, filled: true, label });
+    chart(throughput, times, series, { scale: linear, words: compact, filled: true, label });
   } else show(throughput, activity ? nothing("job has finished", glance) : away("database"));
   if (activity?.latencies.length) {
-    const series = activity.latencies.map((each) => ({ name: each.priority, kind: COLOURS[each.priority], values: each.p95_steps_s }));
+    const series = activity.latencies.map((each) => ({ name: each.priority, kind: COLOURS[each.priority], values: each.p95_steps_s.slice(from) }));
     const label = `Latency, 95th percentile: ${activity.latencies.map((each) => `${each.priority} ${duration(each.p95_s)}`).join(", ")}`;
-    chart(latency, activity, series, { scale: logarithmic, words: duration, label });
+    chart(latency, times, series, { scale: logarithmic, words: duration, label });
   } else show(latency, activity ? nothing("job has succeeded", glance) : away("database"));
 }
 
@@ -108,33 +113,40 @@ function queues(glance) {
 
 function workers(glance) {
   if (!glance.workers) return glance.tenant === null && away("broker");
-  if (!glance.workers.length) return empty("No worker holds a lease. Start one with ", code("jetfarm worker --model"), ".");
-  const slots = (row) => Math.max(row.slots - row.free_slots, 0);
-  const kv = (row) => Math.max(row.kv_tokens - row.free_tokens, 0);
+  const wanted = glance.scaling.map((row) =>
+    element("p", {}, small(name(row.model), ` should have ${counted(row.desired, "worker")} (`, name(row.reason), ").")));
+  if (!glance.workers.length) return [empty("No worker holds a lease. Start one with ", code("jetfarm worker --model"), "."), ...wanted];
+  // Interactive jobs may come on top of a full worker.
+  const slots = (row) => row.slots - Math.max(row.free_slots, 0);
+  const kv = (row) => row.kv_tokens - Math.max(row.free_tokens, 0);
   return [
     table(glance.workers,
-      ["Worker", "", (row) => [name(row.model), details(row.worker, row.provider || row.host), why(row.reason)]],
+      ["Worker", "", (row) => [name(row.worker), details(row.model, row.provider || row.host), why(row.reason)]],
       ["Lease", "", (row) => state(row.state)],
       ["Slots", "number", (row) => [`${count(slots(row))} / ${count(row.slots)}`, bar(slots(row), row.slots, "Slots in use")]],
       ["KV", "number", (row) => [`${count((100 * kv(row)) / (row.kv_tokens || 1))}%`, bar(kv(row), row.kv_tokens, "KV cache in use")]],
       ["Tokens/s", "number", (row) => rate(row.tokens_per_s)]),
     more(glance, "workers"),
+    ...wanted,
   ];
 }
 
 function spend(glance) {
   if (!glance.activity) return away("database");
-  if (!glance.activity.total.jobs) return nothing("bill", glance);
+  const { paid, hourly } = glance.activity;
+  const fleet = paid && element("p", {}, small(
+    `Workers paid by the hour have cost ${money(paid)}, idle time included, and now cost ${money(hourly)} an hour.`));
+  if (!glance.activity.total.jobs) return [nothing("bill", glance), fleet];
   const amount = (sum, perMillion) => [money(sum), sum && perMillion && small(`${money(perMillion)} per M`)];
   const by = (label, list) => glance.activity[list].length ? [
     table(glance.activity[list],
       [label, "", (row) => name(row.name)],
-      ["Tokens", "number", (row) => [compact(row.prompt_tokens + row.completion_tokens), small(counted(row.jobs, "job"))]],
-      ["Billed", "number", (row) => amount(row.billed, row.billed_per_million)],
-      glance.tenant === null && ["Cost", "number", (row) => amount(row.cost, row.cost_per_million)]),
+      ["Tokens", "number amount", (row) => [compact(row.prompt_tokens + row.completion_tokens), small(counted(row.jobs, "job"))]],
+      ["Billed", "number amount", (row) => amount(row.billed, row.billed_per_million)],
+      glance.tenant === null && ["Cost", "number amount", (row) => amount(row.cost, row.cost_per_million)]),
     more(glance, list),
   ] : [];
-  return [...by("Model", "models"), ...by("Tenant", "tenants")];
+  return [...by("Model", "models"), ...by("Tenant", "tenants"), fleet];
 }
 
 function errors(glance) {
@@ -142,7 +154,7 @@ function errors(glance) {
   if (!glance.errors.length) return nothing("job has failed", glance);
   const item = (row) => element("li", {},
     element("p", {}, element("code", { class: "bad" }, row.code), small(`${counted(row.jobs, "job")} · ${ago(glance.now_s - row.last_s)}`)),
-    element("p", {}, name(row.message)),
+    element("p", {}, prose(row.message)),
     details(whose(glance, row), row.run, row.model));
   return [element("ul", { class: "errors" }, glance.errors.map(item)), more(glance, "errors")];
 }
