@@ -2,8 +2,9 @@
 
 The load benchmark's farm runs with recording on and a scrape every second, in turns with the same farm whose recording
 is patched out. Two such runs differ by more than 2% by chance, so the verdict comes from a direct count: the CPU time
-of a job's recording and of its share of the scrapes, over all the CPU time that the farm spends on a job. The farm keeps
-the cores busy, so that is also the share of jobs a second. The farms' own figures fail only if every pair shows a loss.
+of a job's recording and of its share of the scrapes, over all the CPU time that the farm spends on a job. The farm
+keeps the cores busy, so that is also the share of jobs a second. The farms' own figures fail only if every pair loses
+2% or more.
 """
 
 import argparse

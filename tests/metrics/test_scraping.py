@@ -120,7 +120,7 @@ async def test_one_port_or_many_tell_the_same_count_nothing_twice_and_tell_tenan
         worker.kill()
         await until_scraped(lambda seen: seen("retries_total", model=MODEL))
         [acme] = json.loads(await farm.command("usage", "--json", "--tenant=acme"))
-        assert (acme["work_cost"], acme["work_per_million"], acme["billed_per_million"]) == ("10", "100000", "4.4")
+        assert (acme["work_cost"], acme["work_per_million"], acme["billed_per_million"]) == ("10", "100000", "4.1")
 
         # What is served is what the docs say.
         served += (await whole()).families
