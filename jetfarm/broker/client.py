@@ -28,6 +28,10 @@ class Client(nats.aio.client.Client):
         return bool(self._server_info.get("jetstream")) and not self.clustered
 
     @property
+    def version(self) -> str:
+        return str(self._server_info.get("version"))
+
+    @property
     def listeners(self) -> int:
         return len(self._parser.handlers)
 

@@ -48,7 +48,7 @@ def start(options: EngineOptions, cause_file: Path) -> Started:
         from vllm.v1.executor import Executor
     except ImportError as error:
         raise Misconfigured(f"Cannot import vLLM: {error}. Install it with `pip install 'jetfarm[vllm]'`.") from error
-    _check_device(options.device, current_platform.device_type)
+    check_device(options.device, current_platform.device_type)
     with _environment(_cpu_environment(options) if current_platform.is_cpu() else {}):
         with _blaming(options):
             config = _configure(options, _cpu() if current_platform.is_cpu() else None)
@@ -91,7 +91,7 @@ def _prepare_process(options: EngineOptions) -> None:
         child.route_logs()
 
 
-def _check_device(wanted: str, built_for: str) -> None:
+def check_device(wanted: str, built_for: str) -> None:
     if not built_for:
         raise Misconfigured("This build of vLLM finds no device. Check the GPU's driver, or install its CPU build.")
     if wanted != "auto" and not wanted.startswith(built_for):

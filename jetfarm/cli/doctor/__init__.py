@@ -1,0 +1,1 @@
+"""`jetfarm doctor`: whether a farm would run here, and if not, what to do."""
