@@ -40,7 +40,8 @@ async def telling(connection: Connection, tenant: str, now: Callable[[], Progres
     subject = connection.names.under("progress", escape(tenant))
 
     async def keep_telling() -> None:
-        while True:
+        # Under older permissions each message would be refused, and each refusal logged.
+        while subject.lower() not in str(connection.client.last_error).lower():
             await signals.announce(connection, subject, now())
             await asyncio.sleep(TELL_EVERY_S)
 

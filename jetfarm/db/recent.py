@@ -98,7 +98,7 @@ def newest_s(connection: Connection, start_s: int, end_s: int) -> int | None:
 
 
 def paid_since(connection: Connection, start_s: int) -> list[Paid]:
-    query = select(shifts.c["hourly_cost", "started_ns", "seen_ns"])
+    query = select(*shifts.c["hourly_cost", "started_ns", "seen_ns"])
     found = connection.execute(query.where(shifts.c.hourly_cost > 0, shifts.c.seen_ns > start_s * 10**9))
     return [Paid(*row) for row in found]
 
