@@ -1,6 +1,7 @@
 """Finds the line of each key in a TOML text, which tomllib does not keep."""
 
 import contextlib
+import itertools
 import re
 import tomllib
 from collections.abc import Iterator
@@ -48,8 +49,13 @@ class _Scanner:
         table: Key = ()
         while self._skip("\n"):
             if self._token == "[":
+                self._take()
+                listed = self._token == "["  # [[a.list.of.tables]]
                 self._skip("[")
-                table = self._key((), "]")
+                line, table = self._line, self._key((), "]")
+                if listed:
+                    table = next(item for index in itertools.count() if (item := (*table, index)) not in self.lines)
+                    self.lines[table] = line
                 self._skip("]")
             else:
                 self._value(self._key(table, "="))

@@ -2,7 +2,7 @@
 
 import re
 from datetime import UTC, datetime, timedelta
-from zoneinfo import ZoneInfo
+from zoneinfo import ZoneInfo, available_timezones
 
 DAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
 DAY_MINUTES = 24 * 60
@@ -36,7 +36,8 @@ def zone_of(name: str) -> ZoneInfo | None:
     try:
         return None if name == "UTC" else ZoneInfo(name)
     except (KeyError, ValueError, OSError):
-        raise ValueError('must be a time zone such as "Europe/Berlin" or "UTC"') from None
+        hint = "" if available_timezones() else ". This machine knows none: run `pip install tzdata`"
+        raise ValueError(f'must be a time zone such as "Europe/Berlin" or "UTC"{hint}') from None
 
 
 def covers(days: str, hours: str, zone: str, unix_s: float) -> bool:
