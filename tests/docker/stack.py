@@ -90,12 +90,13 @@ class Stack:
         dockerfile = self._dockerfile(name)
         return dockerfile.entrypoint if dockerfile else [self._prometheus] if name == "prometheus" else []
 
-    def run(self, name, *arguments):
-        return output_of(*self.entrypoint(name), *arguments, env=self.environment(name), cwd=self.folder)
+    def run(self, name, *arguments, status=0):
+        command = [*self.entrypoint(name), *arguments]
+        return output_of(*command, status=status, env=self.environment(name), cwd=self.folder)
 
     def up(self, *names):
         """As `up --wait`."""
-        names = names or list(self.services)
+        names = names or sorted(self.services, key=lambda name: name != "worker")  # the slowest first
         for name in names:
             self.start(name)
         for name in names:
@@ -104,8 +105,8 @@ class Stack:
     def start(self, name):
         if name in self.processes:
             return
-        if needed := self.services[name].get("depends_on"):
-            self.up(*needed)
+        for needed in self.services[name].get("depends_on", ()):
+            self.up(needed)
         if name == "postgres":
             self._create_database()
             return
@@ -113,7 +114,7 @@ class Stack:
             (self.folder / "nats.conf").write_text(self.local(name, (self.docker / "nats.conf").read_text()))
         if name == "prometheus":
             self._resolve_targets()
-        with self._log(name).open("ab") as log:
+        with self._log(name).open("wb") as log:
             command = [*self.entrypoint(name), *self.services[name]["command"]]
             self.processes[name] = self.popen(name, command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 
@@ -151,10 +152,11 @@ class Stack:
         if self.services[name]["restart"] == "no":
             assert process.wait(WAIT_S) == 0, self._log(name).read_text()
             return
-        while not self.is_healthy(name):
+        # A role's check starts a Python, so it is left until the role says that it will pass.
+        while (self._dockerfile(name) and "ready\n" not in self._log(name).read_text()) or not self.is_healthy(name):
             assert time.monotonic() < deadline_s, self._log(name).read_text()
             assert not process or process.poll() is None, self._log(name).read_text()
-            time.sleep(0.25)
+            time.sleep(0.05)
 
     def stop(self, *names):
         """Each must end by itself on SIGTERM."""

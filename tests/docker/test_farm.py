@@ -6,6 +6,8 @@ import json
 import math
 import re
 import signal
+import subprocess
+import sys
 import urllib.error
 import urllib.parse
 import urllib.request
@@ -122,6 +124,15 @@ async def test_a_backup_restores_every_job_result_bill_and_key(stack):
         options = {"model": stack.model, "run": "kept", "max_tokens": 3}  # sampled, so a second run would differ
         return [await farm.submit(prompt=f"Item {n} is", id=f"{name}-{n}", **options) for n in range(5)]
 
+    async def all_results():
+        found = {}
+        async with connect(stack) as farm, asyncio.timeout(WAIT_S):
+            async for result in farm.results(run="kept"):
+                assert found.setdefault(result.id, result) is result
+                if len(found) == 15:
+                    break
+        return found
+
     async with connect(stack) as farm:
         ended = [await job.result() for job in await submit(farm, "billed")]
         before = billed(stack)
@@ -140,12 +151,7 @@ async def test_a_backup_restores_every_job_result_bill_and_key(stack):
     stack.remove_volume("streams")
     stack.remove_volume("database")
     run_script(stack, "restore", "a backup")
-    results = {}
-    async with connect(stack) as farm, asyncio.timeout(WAIT_S):
-        async for result in farm.results(run="kept"):
-            assert results.setdefault(result.id, result) is result
-            if len(results) == 15:
-                break
+    results = await all_results()
     assert [results[result.id] for result in ended] == ended
     assert not any(result.error for result in results.values())
     assert chat(stack, "Hello.")[0] == 200
@@ -153,7 +159,7 @@ async def test_a_backup_restores_every_job_result_bill_and_key(stack):
     assert set(before) <= set(after)
     assert sorted(bill.job_id for bill in after if bill.run == "kept") == sorted(results)
 
-    # From here on, only the services that bill are started again.
+    # The gateway is left out from here on, and the worker is a scripted one, which starts at once.
     stack.kill(*ROLES)
     del stack.services["worker"], stack.services["gateway"]
     stack.remove_volume("database")
@@ -163,8 +169,12 @@ async def test_a_backup_restores_every_job_result_bill_and_key(stack):
     stack.kill(*ROLES, "nats")
     stack.remove_volume("streams")
     assert "Restored the database" not in run_script(stack, "restore", "a backup")
+    command = [sys.executable, "-m", "tests.scripted", f"--model={stack.model}"]
+    stack.processes["worker"] = subprocess.Popen(command, cwd=ROOT, env=stack.environment("dispatcher"))
+    assert (await all_results())["unfinished-0"] != results["unfinished-0"]  # it ran again
+    differences = stack.run("ledger", "audit", "--json", status=1)
+    assert sorted(json.loads(line)["kind"] for line in differences.splitlines()) == ["mismatch"] * 5 + ["no_result"]
     with contextlib.closing(Database(stack.environment("ledger")["JETFARM_DB"])) as db:
-        await until(lambda: not json.loads(stack.run("ledger", "status", "--json"))["unbilled"])
         assert list(bills.bills_since(db, 0)) == after
 
 

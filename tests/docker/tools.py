@@ -28,10 +28,10 @@ def tool(name):
 
 
 def output_of(*command, status=0, **options):
-    """Standard output, or standard error if it is meant to fail."""
+    """Standard output, or else standard error."""
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=240, **options)
     assert done.returncode == status, done.stdout + done.stderr
-    return done.stderr if status else done.stdout
+    return done.stdout or done.stderr
 
 
 def copy_of_docker(folder):
