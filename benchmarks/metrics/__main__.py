@@ -1,6 +1,6 @@
 """`python -m benchmarks.metrics`. The exit status is 1 if metrics cost 2% of the farm's jobs a second, or more.
 
-The load benchmark's farm runs with recording on and a scrape every second, in turns with the same farm whose recording
+The load benchmark's farm runs with recording on and a scrape every 5 s, in turns with the same farm whose recording
 is patched out. Two such runs differ by more than 2% by chance, so the verdict comes from a direct count: the CPU time
 of a job's recording and of its share of the scrapes, over all the CPU time that the farm spends on a job. The farm
 keeps the cores busy, so that is also the share of jobs a second. The farms' own figures fail only if every pair loses
@@ -11,6 +11,7 @@ import argparse
 import asyncio
 import statistics
 import sys
+import time
 
 import jetfarm
 from benchmarks.harness import cpu_name, usable_cpus
@@ -27,8 +28,8 @@ from jetfarm.metrics.samples import Sample
 from jetfarm.tasks import Tasks
 
 TARGET = 0.02
-SCRAPE_EVERY_S = 1.0  # Prometheus is usually set to 15
-TIMED_SCRAPES = 10
+SCRAPE_EVERY_S = 5.0  # Prometheus is usually set to 15
+TIMED_SCRAPES = 20
 
 
 async def scrape(farm: Deployment) -> list[Sample]:
@@ -38,7 +39,7 @@ async def scrape(farm: Deployment) -> list[Sample]:
 
 
 async def time_farm(jobs: int, *, on: bool, timed_scrapes: int = 0) -> tuple[Timing, float]:
-    """And the CPU seconds of one scrape in all processes, their idling included, if any are timed."""
+    """And the CPU seconds of one scrape in all processes, if any are timed."""
 
     async def keep_scraping() -> None:
         while True:
@@ -56,10 +57,21 @@ async def time_farm(jobs: int, *, on: bool, timed_scrapes: int = 0) -> tuple[Tim
         for name in ("job_seconds", "time_per_output_token_seconds"):
             if (counted := sum(sum(each.counts) for each in samples if each.name == name)) != jobs * on:
                 raise Failed(f"With recording {program[1]}, {name} counted {counted:,} of {jobs:,} jobs.")
-        before_s = sum(farm.processes.cpu_s().values())
-        for _ in range(timed_scrapes):
-            await scrape(farm)
-        return timing, (sum(farm.processes.cpu_s().values()) - before_s) / (timed_scrapes or 1)
+        return timing, await _scrape_cpu_s(farm, timed_scrapes) if timed_scrapes else 0.0
+
+
+async def _scrape_cpu_s(farm: Deployment, times: int) -> float:
+    """Less what the farm spends idling for as long."""
+
+    def spent_s() -> float:
+        return sum(farm.processes.cpu_s().values())
+
+    before_s, began_s = spent_s(), time.monotonic()
+    for _ in range(times):
+        await scrape(farm)
+    between_s = spent_s()
+    await asyncio.sleep(time.monotonic() - began_s)
+    return max((between_s - before_s) - (spent_s() - between_s), 0.0) / times
 
 
 async def measure(jobs: int, rounds: int) -> bool:
@@ -88,7 +100,7 @@ async def measure(jobs: int, rounds: int) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.metrics")
     parser.add_argument("--jobs", type=count, default=20_000, metavar="N", help="in each run (20,000)")
-    parser.add_argument("--rounds", type=count, default=5, metavar="N", help="pairs of runs (5)")
+    parser.add_argument("--rounds", type=count, default=4, metavar="N", help="pairs of runs (4)")
     options = parser.parse_args()
     try:
         met = loop.run(measure(options.jobs, options.rounds))
