@@ -161,7 +161,7 @@ async def test_every_role_and_command_logs_in_over_tls(secured, tmp_path):
 async def test_a_tenant_can_tell_only_its_own_progress(farm):
     told, connection = Told(), farm.acme._connection
     async with told.listening(farm.operator):
-        await farm.operator.client.flush()
+        await jetstream.stream_info(farm.operator, NAMES.jobs_stream)  # the server now has the subscription
         for tenant in ("globex", "acme"):
             async with telling(connection, tenant, lambda: Progress("nightly", 5, 5)):
                 pass
