@@ -185,6 +185,7 @@ class Dispatcher:
         with contextlib.suppress(InvalidJob):
             lane = Lane.of_subject(subject)
             if self._is_tenants(lane, reply):
+                self.scaler.wake(lane.model)  # a run with a cost limit may publish nothing until it has seen a worker
                 self._reply(reply, self.fleet().why_waiting(lane.model, lane.tenant))
 
     def _on_about(self, subject: str, reply: str) -> None:

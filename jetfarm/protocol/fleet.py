@@ -175,7 +175,7 @@ class Fleet(msgspec.Struct, frozen=True):
             return f"{reason} for now: {paused[-1].reason}"
         if failed := [lease for lease in self.failures if lease.model in models]:
             return f"{reason}; the last one stopped: {failed[-1].reason}"
-        return f"{reason}; start one with `jetfarm worker --model`"
+        return f"{reason}; unless the farm autoscales, start one with `jetfarm worker --model`"
 
 
 def summary(lease: Lease) -> Lease:

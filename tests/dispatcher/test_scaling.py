@@ -280,3 +280,9 @@ async def test_only_the_leader_reports_and_its_successor_knows_the_figure(rig):
     assert figures(standby.scaler.own()) == []
     await rig.stop(leader)
     assert await until(lambda: figures(standby.scaler.own())) == [5]
+
+
+async def test_a_producer_that_waits_for_a_worker_before_it_publishes_wakes_the_model(rig):
+    farm = await rig.start(workers=0)
+    assert "no worker" in await farm.why_waiting("m")
+    await until(lambda: [scale for scale in rig.dispatcher.scaler.own() if (scale.model, scale.desired) == ("m", 1)])

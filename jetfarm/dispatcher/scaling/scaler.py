@@ -100,7 +100,7 @@ class Scaler:
         if not model.led and (found := model.scale.desired if model.scale else len(serving)):
             sizer.hold(found, now_s)
             sizer.desired, sizer.active_s = found, now_s
-        speed.observe(leases, settings.tokens_per_s, jobs_wait=bool(demand.dues))
+        speed.observe(leases, settings.tokens_per_s, jobs_wait=demand.queued)
         start_s = (settings.start_s if speed.start_s is None else speed.start_s) + settings.provision_s
         supply = Supply(len(serving), speed.tokens_per_s or settings.tokens_per_s, start_s)
         demand.flows = {p: flow for p, each in model.arrivals.items() if (flow := each.flow(now_s, start_s))}
@@ -157,6 +157,8 @@ class Scaler:
                 demand, jobs = demands[target], (len(seen) + unseen + len(running[lane])) * share
                 demand.active = True
                 demand.jobs += jobs
+                # One version's queue says nothing of how full another's workers are.
+                demand.queued |= any(entry.tiers and entry.tiers[0][0].offer.model == target for entry in seen)
                 demand.running_tokens += backlog.running_tokens(running[lane]) * share
                 demand.dues += (Due(due.in_s, due.tokens * share) for due in backlog.dues(seen, unseen, wait_s, unix_s))
                 if not paused and (seen or not front):

@@ -22,6 +22,7 @@ class Demand:
     jobs: float = 0.0  # waiting or running
     interactive_jobs: float = 0.0
     interactive_wait_s: float = 0.0
+    queued: bool = False  # some job waits for this very model's workers
     active: bool = False  # a job was there, or was asked for, since the last look
 
 
