@@ -32,7 +32,7 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 6
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: "/readyz?own", port: http}  # a gateway serves the keys it knows without the database
             periodSeconds: 5
             timeoutSeconds: 10
           securityContext:

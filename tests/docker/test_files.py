@@ -115,7 +115,7 @@ def test_a_deployment_fits_the_product(manifests, name):
     pause_s = int(container["lifecycle"]["preStop"]["exec"]["command"][1]) if role == "gateway" else 0
     assert pod["terminationGracePeriodSeconds"] >= LEAST_GRACE_S + pause_s
     assert container["ports"] == [{"name": "http", "containerPort": 8000}]
-    for probe, path in (("startup", "/healthz"), ("liveness", "/healthz"), ("readiness", "/readyz")):
+    for probe, path in (("startup", "/healthz"), ("liveness", "/healthz"), ("readiness", "/readyz?own")):
         assert container[f"{probe}Probe"]["httpGet"] == {"path": path, "port": "http"}
 
     volumes = {volume["name"]: volume for volume in pod["volumes"]}
