@@ -55,7 +55,7 @@ def chat(stack, text, key=None, **body):
 
 
 def connect(stack):
-    return jetfarm.connect(stack.environment("gateway")["JETFARM_NATS"], tenant="acme")
+    return jetfarm.connect(stack.environment("dispatcher")["JETFARM_NATS"], tenant="acme")
 
 
 def billed(stack):
