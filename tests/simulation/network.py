@@ -15,6 +15,11 @@ class Message(namedtuple("Message", "subject data reply headers", defaults=(b"",
     def status(self):
         return (self.headers or {}).get("Status", "")
 
+    @property
+    def head(self):
+        """Only a trace context is read from it, and simulated jobs have none."""
+        return b""
+
 
 class Network:
     def __init__(self, loop, rng, counts, trace):
@@ -119,6 +124,7 @@ class Client:
     connected_server_version = SimpleNamespace(major=2, minor=9, patch=10)
     max_payload = 1024 * 1024
     last_error = None
+    listeners = 0  # too few to slow any reader
 
     def __init__(self, network, latency_s):
         self.process = network.loop.process
