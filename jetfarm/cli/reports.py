@@ -88,7 +88,7 @@ async def status(place: Place, *, as_json: bool) -> None:
         queues = ((queue.model, queue.priority, queue.tenant, queue.jobs) for queue in seen.queues)
         console.print("", _table(("model", "priority", "tenant"), ("unfinished",), queues))
     for reason in dict.fromkeys(queue.reason for queue in seen.queues if queue.reason):
-        console.print(f"Waiting: {reason}.")
+        console.print(f"Waiting: {reason.rstrip('.')}.")
     for lease in seen.workers:
         if lease.state == "paused":
             console.print(f"{_named(lease)} is paused: {lease.reason}")
