@@ -1,7 +1,7 @@
 """The NATS client, made faster, and to survive a socket that closes at an awkward moment."""
 
+import asyncio
 import contextlib
-from typing import Any
 
 import nats.aio.client
 from nats.aio.subscription import Subscription
@@ -62,9 +62,13 @@ class Client(nats.aio.client.Client):
         del self._parser.handlers[str(subscription._id)]
         await subscription.unsubscribe()
 
-    async def _flush_pending(self, force_flush: bool = False) -> Any:
+    async def _flush_pending(self, force_flush: bool = False) -> None:
+        task = asyncio.current_task()
+        cancels = task.cancelling() if task else 0
         with contextlib.suppress(RuntimeError, OSError):
-            return await super()._flush_pending(force_flush)
+            await super()._flush_pending(force_flush)
+        if task and task.cancelling() > cancels:  # the client swallows it
+            raise asyncio.CancelledError
 
     async def _attempt_reconnect(self) -> None:
         while not self.is_closed:

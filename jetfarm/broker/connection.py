@@ -149,7 +149,8 @@ class Connection:
                 await self.client.flush(timeout=1)
         # The client raises if it has output for a transport that is gone; nothing can be done for that output.
         with contextlib.suppress(TimeoutError, nats.errors.Error, OSError, RuntimeError, TypeError):
-            await asyncio.wait_for(self.client.close(), 2)
+            async with asyncio.timeout(2):
+                await self.client.close()
         await self._on_closed()
 
     def new_inbox(self) -> str:
@@ -226,7 +227,8 @@ class Connection:
                     if not self.client.is_connected:
                         return answers
                     await self.client.publish(subject, data, f"{inbox}.{number}", headers)
-                await asyncio.wait_for(news.wait(), REQUEST_TIMEOUT_S)
+                async with asyncio.timeout(REQUEST_TIMEOUT_S):
+                    await news.wait()
         return answers
 
     def retries(self) -> "Retries":

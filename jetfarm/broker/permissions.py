@@ -46,7 +46,12 @@ def _account(names: Subjects, tenant: str) -> Iterator[str]:
     word = token.replace("-", "_2D")
     subjects = [names.under(topic, "*.*", token) for topic in ("jobs", "wake", "why", "about")]
     subjects += [names.under(topic, token, "*") for topic in ("cancel", "cursor")]
-    subjects += [names.under("progress", token), names.bucket_request(tenant), f"$O.{bucket}.>", f"$JS.FC.OBJ_{bucket}.>"]
+    subjects += [
+        names.under("progress", token),
+        names.bucket_request(tenant),
+        f"$O.{bucket}.>",
+        f"$JS.FC.OBJ_{bucket}.>",
+    ]
     heard = [names.under(topic, token, ">") for topic in ("done", "tokens", "inbox")]
     # Readers' consumers have names that nobody can guess. The ledger's is the one that anybody can.
     ledger = f"{names.results_stream}.{LEDGER}"

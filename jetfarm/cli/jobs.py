@@ -50,7 +50,8 @@ async def _print_stream(job: Job) -> None:
         raise
     except BaseException:  # Ctrl-C or a closed pipe: nobody is reading, so the job should stop costing
         with contextlib.suppress(JetfarmError, TimeoutError):
-            await asyncio.wait_for(job.cancel(), 2)
+            async with asyncio.timeout(2):
+                await job.cancel()
         raise
     print()
     if (await job.result()).status == "cancelled":

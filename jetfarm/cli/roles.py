@@ -55,7 +55,8 @@ class _Role:
     def watch(self, started: asyncio.Event, health: Callable[[], Health]) -> None:
         async def announce() -> None:
             try:
-                await asyncio.wait_for(started.wait(), 5)
+                async with asyncio.timeout(5):
+                    await started.wait()
             except TimeoutError:
                 if self.name != "dispatcher" and not health().trouble:
                     log.warning("The %s is waiting for the farm's streams, which a dispatcher creates.", self.name)
@@ -73,7 +74,8 @@ class _Role:
         samples = [Sample("ready", float(not trouble), {"role": self.name}), *self._health().samples]
         if self.gauges and self.connection.connected and self._started.is_set():
             with contextlib.suppress(JetfarmError, TimeoutError):
-                samples += await asyncio.wait_for(self.gauges(), ASKING_S)
+                async with asyncio.timeout(ASKING_S):
+                    samples += await self.gauges()
         return Health(trouble, samples)
 
     async def samples(self) -> list[Sample]:
@@ -196,7 +198,8 @@ async def serve_worker(
             finally:
                 # vLLM's own processes would keep the GPU. The engine may be hung, so the wait is bounded.
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(in_daemon_thread(engine.close), CLOSE_S)
+                    async with asyncio.timeout(CLOSE_S):
+                        await in_daemon_thread(engine.close)
     except Misconfigured as error:
         raise BadInput(str(error)) from None  # its exit status tells a supervisor that a restart would not help
 

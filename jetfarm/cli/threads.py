@@ -21,7 +21,8 @@ class Errand(Generic[T]):
         if self._under_way is None or self._under_way.done():
             self._under_way = in_daemon_thread(self._call)
             self._under_way.add_done_callback(lambda done: done.exception())  # all may have stopped waiting
-        return await asyncio.wait_for(asyncio.shield(self._under_way), timeout_s)
+        async with asyncio.timeout(timeout_s):
+            return await asyncio.shield(self._under_way)
 
 
 def in_daemon_thread(call: Callable[[], T]) -> asyncio.Future[T]:

@@ -23,7 +23,9 @@ async def test_streams_are_replicated_and_outlast_the_node_that_leads_them(tmp_p
         jobs = [await client.submit(model=MODEL, prompt="x" * 300_000)]
         await jobs[0].result()
         await cluster.until_whole()
-        assert [len(cluster.streams(node)) for node in cluster.nodes] == [7, 7, 7]
+        first, *others = (set(cluster.streams(node)) for node in cluster.nodes)
+        assert others == [first, first]
+        assert {"jetfarm_JOBS", "jetfarm_RESULTS", "jetfarm_TOKENS", "jetfarm_FILES", "jetfarm_LIMITS"} < first
 
         await farm.command("dispatcher", f"--config={os.devnull}", status=1)  # it would keep one replica
         streams = await Streams.start(client, 20)

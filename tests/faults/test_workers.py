@@ -36,11 +36,13 @@ async def test_when_one_of_two_workers_is_killed_the_other_finishes_its_jobs(far
 
 async def test_a_new_dispatcher_moves_the_jobs_that_the_old_one_sent_to_a_worker_that_then_dies(farm):
     await farm.start(streams=NO_BACKSTOP, worker=SHORT_LEASE)
-    streams = await Streams.start(await farm.client(), 5, max_tokens=200)
-    farm.dispatcher.kill()
-    asked = []
+    old, asked = farm.dispatcher, []
+    [new] = await farm.add("dispatcher")  # before the streams, which could end while a process starts
     async with farm.operator.listen(farm.operator.names.holdings("*"), asked.append):
-        await farm.add("dispatcher")
+        with farm.frozen(new):
+            streams = await Streams.start(await farm.client(), 5, max_tokens=200)
+            old.kill()
+            asked.clear()
         await until(lambda: asked)
     await farm.add("worker")
     farm.workers[0].kill()

@@ -247,7 +247,8 @@ class BulkRun:
         except BaseException:
             if plan.waiting and not left_to_farm:
                 with contextlib.suppress(JetfarmError, TimeoutError):
-                    await asyncio.wait_for(line.cancel(), CANCEL_S)
+                    async with asyncio.timeout(CANCEL_S):
+                        await line.cancel()
             raise
         return not (options.detach and (exchange.sent or plan.waiting))
 

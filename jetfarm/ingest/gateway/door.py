@@ -57,7 +57,8 @@ class KeyDoor:
             reading.set()
             await asyncio.sleep(READ_GAP_S)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wanted.wait(), READ_EVERY_S - READ_GAP_S)
+                async with asyncio.timeout(READ_EVERY_S - READ_GAP_S):
+                    await self._wanted.wait()
 
     async def _read(self) -> None:
         try:
@@ -126,7 +127,8 @@ class KeyDoor:
         """Whether the copy is now as new as the moment of asking. All who wait share one reading."""
         self._wanted.set()
         try:
-            await asyncio.wait_for(self._next_reading.wait(), UNKNOWN_KEY_WAIT_S)
+            async with asyncio.timeout(UNKNOWN_KEY_WAIT_S):
+                await self._next_reading.wait()
         except TimeoutError:
             return False
         return not self.trouble

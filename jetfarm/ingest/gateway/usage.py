@@ -50,7 +50,8 @@ def router(db: Database) -> APIRouter:
         if first > last:
             raise Refusal(400, "invalid_value", f"`from`, {first}, is after `to`, {last}.", param="from")
         try:
-            await asyncio.wait_for(turns.acquire(), TURN_WAIT_S)
+            async with asyncio.timeout(TURN_WAIT_S):
+                await turns.acquire()
         except TimeoutError:
             raise _unavailable() from None
         try:

@@ -66,7 +66,8 @@ class _Source(Generic[T]):
             self._wanted.set()
         if self._wanted.is_set():
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._over.wait(), max(self._began_s + WAIT_S - time.monotonic(), 0))
+                async with asyncio.timeout(max(self._began_s + WAIT_S - time.monotonic(), 0)):
+                    await self._over.wait()
         return None if self._wanted.is_set() and time.monotonic() - self._began_s > STALE_S else self._value
 
 
