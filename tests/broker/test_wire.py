@@ -1,4 +1,6 @@
 import asyncio
+import subprocess
+import sys
 
 import nats.errors
 import pytest
@@ -102,3 +104,12 @@ async def test_each_unanswered_request_fails_at_its_own_time(rig):
         assert [type(each) for each in await asyncio.gather(*hasty, return_exceptions=True)] == [BrokerUnavailable] * 3
         await connection.send((await heard.get()).reply, b"late")
         assert (await patient).data == b"late"
+
+
+def test_aiohttp_is_imported_only_once_the_websocket_transport_wants_it():
+    program = """
+import sys, jetfarm.broker.connection, nats.aio.transport
+assert "aiohttp" not in sys.modules
+assert nats.aio.transport.aiohttp.ClientSession is sys.modules["aiohttp"].ClientSession
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
