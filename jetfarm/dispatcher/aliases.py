@@ -53,7 +53,8 @@ class Aliases:
             own = [lease for lease in leases if lease.model == model and lease.state in ("serving", "paused")]
             editions = sorted({lease.edition for lease in own})
             context_tokens = max((lease.context_tokens for lease in own), default=0)
-            found.append(Served(model, self.price(name, model, priority), editions, context_tokens))
+            kinds = sorted({kind for lease in own for kind in lease.kinds})
+            found.append(Served(model, self.price(name, model, priority), editions, context_tokens, kinds))
         return found
 
     def described(self) -> dict[str, str]:

@@ -6,12 +6,13 @@ from jetfarm.protocol.money import Price
 
 
 class Served(msgspec.Struct, frozen=True):
-    """One of the models that a name stands for. With no worker, it has no editions and no context."""
+    """One of the models that a name stands for. With no worker, it has no editions, context or kinds."""
 
     model: str
     price: Price
     editions: list[str]
     context_tokens: int
+    kinds: list[str] = []
 
 
 class About(msgspec.Struct, frozen=True):
@@ -19,6 +20,13 @@ class About(msgspec.Struct, frozen=True):
     last_seq: int  # of JOBS
     oldest_seq: int | None  # of the lane's unfinished jobs
     unfinished: int
+
+    def is_wrong_sort(self, kind: str) -> bool:
+        """Whether its models embed and the job generates, or the reverse, which no further worker would change."""
+        return all(
+            each.kinds and all((offered == "embed") != (kind == "embed") for offered in each.kinds)
+            for each in self.served
+        )
 
     def is_past(self, seq: int) -> bool:
         """Whether every job that the lane held up to `seq` has ended, or is gone."""

@@ -263,11 +263,19 @@ class BulkRun:
             self._journal.set_note("editions", self._editions.known)
         if mistaken:
             raise RunStopped(f"The model {min(mistaken)} has changed since the last try. Run the command again.")
+        self._check_kinds(abouts)
 
     def _check_prices(self, abouts: Mapping[str, About]) -> None:
         prices = [each.price for about in abouts.values() for each in about.served]
         if self._options.max_cost_nanos is not None and len(abouts) == len(self.models) and set(prices) == {Price()}:
             raise BadInput(f"--max-cost would limit nothing, since {self.models[0]} has no price in the farm's config.")
+
+    def _check_kinds(self, abouts: Mapping[str, About]) -> None:
+        """Such jobs would wait for ever, and keep their model awake."""
+        for order, place, *_ in self._first:
+            if order.model in abouts and abouts[order.model].is_wrong_sort(order.kind):
+                wanted = "an embedding model" if order.kind == "embed" else "a model that generates text"
+                raise BadInput(f"{place}: no worker of {order.model!r} offers {order.kind} jobs. Name {wanted}.")
 
     async def _catch_up(self, line: Line) -> None:
         """Take in the results that came while no command was there to collect them."""

@@ -129,6 +129,16 @@ async def test_a_cost_limit_needs_a_price_and_allows_for_an_answer_with_no_end(r
     assert not await rig.settled()
 
 
+@pytest.mark.parametrize("embeds", [True, False])
+async def test_a_model_of_the_wrong_sort_stops_the_run(rig, files, embeds):
+    files.write("ab")
+    farm = await rig.start(workers=0)
+    await rig.add_worker(kinds=("chat", "completion") if embeds else ("embed",))
+    shape = EmbedTable(model_name=MODEL, template=Template("{text}")) if embeds else asking()
+    with pytest.raises(BadInput, match="Name an embedding model" if embeds else "Name a model that generates"):
+        await files(farm, shape)
+
+
 async def test_batch_lines_have_openais_shapes(rig, files):
     chat = {"prompt": None, "messages": [{"role": "user", "content": "x"}], "n": 2}
     files.source.write_text(
