@@ -15,6 +15,7 @@ from jetfarm.cli.lineup import Launch
 from jetfarm.cli.processes import Child, Family
 from jetfarm.cli.reloading import Reloader
 from jetfarm.config import Config
+from jetfarm.config.scaling import scaling_of
 from jetfarm.errors import BrokerUnavailable
 from jetfarm.protocol.fleet import Fleet
 
@@ -41,6 +42,7 @@ class Autoscaler:
         self._workers = workers
         self._start = start
         self._pids: set[int] = set()
+        self._began_s: float | None = None
         for crew in crews.values():
             for worker, launch in workers.items():
                 crew.workers |= {place: worker for place, own in enumerate(crew.launches) if own is launch}
@@ -60,6 +62,7 @@ class Autoscaler:
     def follow(self, fleet: Fleet, now_s: float, unix_s: float) -> None:
         """With no word from a dispatcher, no worker is sent away."""
         host = socket.gethostname()
+        self._began_s = now_s if self._began_s is None else self._began_s
         running = {lease.pid: lease.running for lease in fleet.workers if lease.host == host}
         # A lease outlasts a crashed worker, and must not pass for that of one which somebody else started.
         self._pids = (self._pids & running.keys()) | {worker.process.pid for worker in self._workers}
@@ -73,6 +76,8 @@ class Autoscaler:
                 for lease in fleet.workers
             )
             here = desired[model] - others if model in desired else len(crew.staying)
+            if now_s - self._began_s < scaling_of(self._config, model).fall_after_s:
+                here = max(here, crew.span.first)  # or those just loaded would leave before any job could come
             count = wanted(self._config, model, crew.span, here, unix_s)
             kill_s = now_s + self._config.worker.drain_s + STOP_S
             for worker in crew.shrink(count, lambda worker: running.get(worker.process.pid), kill_s):

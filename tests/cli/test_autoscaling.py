@@ -68,6 +68,14 @@ async def test_the_least_busy_leave_and_none_does_without_a_dispatchers_word():
         assert family.children == list(machine.workers) == [busy]
 
 
+def test_the_first_workers_stay_a_while_though_no_job_has_come():
+    with Family() as family:
+        machine = Machine(family, [()] * 2)
+        machine.crew.span = Span(2, 2)
+        machine.autoscaler.reconfigure(config(min_workers=0, fall_after_s=60))
+        assert [len(machine.follow(0, now_s=now_s)) for now_s in (100, 159, 160)] == [2, 2, 0]
+
+
 def test_workers_that_share_a_card_load_in_turn():
     with Family() as family:
         first, second = Gpu(0, "0"), Gpu(1, "1")
