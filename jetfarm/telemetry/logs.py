@@ -13,6 +13,7 @@ from typing import TextIO
 from jetfarm.errors import BadInput
 
 FORMAT = "JETFARM_LOG_FORMAT"
+LEVEL = "JETFARM_LOG"
 TEXT_CHARS = 32 * 1024  # of a message, and of a traceback
 
 # Our own messages hold no secret. A library's may quote a URL's login or a header.
@@ -27,15 +28,18 @@ def wants_json() -> bool:
 
 def start(role: str) -> None:
     """Once, before any library is imported that brings a handler of its own. Raises BadInput."""
-    log.setLevel(logging.getLevelNamesMapping().get(os.environ.get("JETFARM_LOG", "").upper(), logging.INFO))
     if wants_json():
-        return use_json(role)
-    if os.environ.get(FORMAT, "").lower() not in ("", "text"):
+        use_json(role)
+    elif os.environ.get(FORMAT, "").lower() in ("", "text"):
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+        log.addHandler(handler)
+    else:
         raise BadInput(f"{FORMAT} is {os.environ[FORMAT][:40]!r}. Set it to text or json.")
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
-    log.addHandler(handler)
-    return None
+    level = os.environ.get(LEVEL) or "info"
+    if level.upper() not in logging.getLevelNamesMapping():
+        raise BadInput(f"{LEVEL} is {level[:40]!r}. Set it to debug, info, warning or error.")
+    log.setLevel(level.upper())
 
 
 def last_words(message: str) -> None:

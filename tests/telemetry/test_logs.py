@@ -55,6 +55,12 @@ def test_an_unknown_format_is_refused():
     assert (done.returncode, done.stderr) == (2, "jetfarm: JETFARM_LOG_FORMAT is 'xml'. Set it to text or json.\n")
 
 
+def test_an_unknown_level_is_refused_in_the_format_asked_for():
+    done = python("-m", "jetfarm", "status", JETFARM_LOG="verbose", JETFARM_LOG_FORMAT="json")
+    assert done.returncode == 2
+    assert json.loads(done.stderr)["message"].startswith("JETFARM_LOG is 'verbose'. Set it to debug")
+
+
 def test_nobody_imports_opentelemetry_unasked():
     program = (
         "import sys, jetfarm.cli.main, jetfarm.cli.roles, jetfarm.dispatcher.service;"
