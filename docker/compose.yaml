@@ -7,6 +7,12 @@ x-db-url: &db-url postgresql://jetfarm:${POSTGRES_PASSWORD:?run docker/make-pass
 x-environment: &environment
   JETFARM_CONFIG: /etc/jetfarm/farm.toml
   JETFARM_NATS: *nats-url
+  # Each is passed on if it is set; see docs/observing.md.
+  JETFARM_LOG:
+  JETFARM_LOG_FORMAT:
+  OTEL_EXPORTER_OTLP_ENDPOINT:
+  OTEL_TRACES_SAMPLER:
+  OTEL_TRACES_SAMPLER_ARG:
 
 x-lasting: &lasting
   restart: unless-stopped

@@ -19,7 +19,7 @@ resources:
 configMapGenerator:
   - name: jetfarm
     files: [config/farm.toml]
-    options: {disableNameSuffixHash: true}  # the roles follow the file, so a change need not restart them
+    options: {disableNameSuffixHash: true}  # most changes apply without a restart
   - name: prometheus
     files: [prometheus/prometheus.yml, prometheus/alerts.yml]
 

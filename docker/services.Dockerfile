@@ -5,7 +5,7 @@ RUN useradd --uid 10001 --create-home jetfarm
 RUN python -m venv /opt/jetfarm
 ENV PATH=/opt/jetfarm/bin:$PATH
 COPY . /usr/src/jetfarm
-RUN pip install --no-cache-dir '/usr/src/jetfarm[server]'
+RUN pip install --no-cache-dir '/usr/src/jetfarm[otel,server]'
 
 USER 10001
 WORKDIR /home/jetfarm

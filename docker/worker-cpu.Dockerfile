@@ -12,7 +12,7 @@ ENV PATH=/opt/jetfarm/bin:$PATH
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --no-cache-dir --no-deps --index-url "$TORCH_INDEX" torch==2.13.0
 COPY . /usr/src/jetfarm
-RUN pip install --no-cache-dir '/usr/src/jetfarm[torch]' torch==2.13.0
+RUN pip install --no-cache-dir '/usr/src/jetfarm[otel,torch]' torch==2.13.0
 # An install succeeds without the kernels, and the worker would then be several times slower.
 RUN python -P -c 'import importlib.util as u; assert u.find_spec("jetfarm.workers.engines.torch._kernels"), "no kernels"'
 

@@ -6,7 +6,7 @@ RUN command -v gcc && python3 -c 'import os, sysconfig; os.stat(sysconfig.get_pa
 # A new volume takes its owner from the folder that it is mounted on.
 RUN useradd --uid 10001 --create-home jetfarm && install -d -o jetfarm /home/jetfarm/.cache
 COPY . /usr/src/jetfarm
-RUN uv pip install --system --no-cache '/usr/src/jetfarm[vllm]'
+RUN uv pip install --system --no-cache '/usr/src/jetfarm[otel,vllm]'
 # Compiled kernels lie beside the models, so that a restart finds both.
 ENV HOME=/home/jetfarm TRITON_CACHE_DIR=/home/jetfarm/.cache/triton
 

@@ -10,6 +10,8 @@ spec:
       terminationGracePeriodSeconds: 45  # keep it 15 s above drain_s and any preStop
       automountServiceAccountToken: false
       enableServiceLinks: false
+      # So that the role is not PID 1, which loses a SIGTERM that comes before its handler, and must reap vLLM's orphans.
+      shareProcessNamespace: true
       securityContext:
         runAsNonRoot: true
         fsGroup: 10001

@@ -40,6 +40,7 @@ def test_an_image_is_pinned_checked_and_not_root(name):
     assert re.search(r":v?\d+\.\d+\.\d+", dockerfile["FROM"])
     assert int(dockerfile["USER"]) > 0  # Kubernetes cannot tell from a name
     assert any(f"useradd --uid {dockerfile['USER']} " in text for _, text in dockerfile.steps)
+    assert any(re.search(r"pip install .*jetfarm\[.*\botel\b", text) for _, text in dockerfile.steps)
     assert dockerfile.health_check[1:] == Dockerfile(DOCKER / "services.Dockerfile").health_check[1:]
 
 
@@ -74,6 +75,12 @@ def test_passwords_are_private_distinct_and_never_replaced(tmp_path):
 
 def test_compose_with_its_gpu_profile_fits_the_product(tmp_path):
     folder = copy_of_docker(tmp_path)
+    telemetry = {
+        "JETFARM_LOG": "debug",
+        "JETFARM_LOG_FORMAT": "json",
+        "OTEL_EXPORTER_OTLP_ENDPOINT": "http://otel:4318",
+    }
+    (folder / ".env").write_text("".join(f"{name}={value}\n" for name, value in telemetry.items()))
     output_of(folder / "make-passwords")
     services = compose_config(folder, "--profile=gpu")["services"]
     assert services.keys() - compose_config(folder)["services"].keys() == {"worker-gpu"}
@@ -83,6 +90,8 @@ def test_compose_with_its_gpu_profile_fits_the_product(tmp_path):
             assert mount["type"] == "volume" or (folder / mount["source"]).exists()
         if "build" in service:
             check_role(service["command"])
+            assert service["init"]
+            assert service["environment"].items() >= telemetry.items()
             assert int(service["stop_grace_period"].removesuffix("s")) >= LEAST_GRACE_S
         else:
             assert re.search(r":v?\d+\.\d+", service["image"])
@@ -114,6 +123,7 @@ def test_a_deployment_fits_the_product(manifests, name):
 
     pause_s = int(container["lifecycle"]["preStop"]["exec"]["command"][1]) if role == "gateway" else 0
     assert pod["terminationGracePeriodSeconds"] >= LEAST_GRACE_S + pause_s
+    assert pod["shareProcessNamespace"]  # or a role that is stopped as it starts would run on, until it is killed
     assert container["ports"] == [{"name": "http", "containerPort": 8000}]
     for probe, path in (("startup", "/healthz"), ("liveness", "/healthz"), ("readiness", "/readyz?own")):
         assert container[f"{probe}Probe"]["httpGet"] == {"path": path, "port": "http"}
