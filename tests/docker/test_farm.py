@@ -74,6 +74,14 @@ def test_a_request_is_answered_and_billed(stack):
     assert bill.cost_nanos > 0
 
 
+def test_the_doctor_passes_beside_the_gateway(stack):
+    """The config also has a model for vLLM, which is not installed here."""
+    found = {
+        check["check"]: check["status"] for check in json.loads(stack.run("gateway", "doctor", "--json"))["checks"]
+    }
+    assert [found[check] for check in ("broker", "broker.permissions", "database")] == ["ok"] * 3
+
+
 @pytest.mark.parametrize("login", ["", "jetfarm:wrong@"])
 async def test_nats_wants_its_password(stack, login):
     with pytest.raises(JetfarmError, match=r"(?i)authoriz|login"):

@@ -25,17 +25,17 @@ Checks = AsyncGenerator[Finding, None]
 
 
 def checks(place: Place, model: str | None, flags: EngineFlags) -> list[Checks]:
-    config = place.settings()
+    config, wants_vllm = place.settings(), flags.engine == "vllm"  # a recipe's flags also hold the config's engine
     try:
         with place.locating():
             if not (model or config.models or config.aliases):
                 unnamed = Finding("model", "skip", "Name one with --model to check it.")
-                return [_local(recipes.local(config, "", flags), config), _only(unnamed)]
+                return [_local(recipes.local(config, "", flags), config, needed=wants_vllm), _only(unnamed)]
             lineup = line_up(config, [model] if model else None, flags, None)
     except JetfarmError as error:
         return [_only(failed("model", error, "Correct the flags or the config."))]
     # Models that a config only prices may well be served on other machines.
-    needed = bool(model or not place.nats)
+    needed = bool(model or wants_vllm or not place.nats)
     return [*(_local(each, config, needed=needed) for each in lineup.local), *map(_upstream, lineup.upstream)]
 
 
@@ -43,12 +43,12 @@ async def _only(finding: Finding) -> Checks:
     yield finding
 
 
-async def _local(recipe: Local, config: Config, *, needed: bool = False) -> Checks:
+async def _local(recipe: Local, config: Config, *, needed: bool) -> Checks:
     try:
         require_engine(recipe.engine)
     except JetfarmError as error:
         detail = f"The {recipe.engine} engine is not installed, so no model, kernel or device is checked for it."
-        yield Finding("engine", "fail" if needed or recipe.flags.engine == "vllm" else "skip", detail, str(error))
+        yield Finding("engine", "fail" if needed else "skip", detail, str(error))
         return
     options = replace(recipe.options(config, None), arguments={})
     pipe, nothing = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
