@@ -179,9 +179,11 @@ async def serve_worker(
     hourly_nanos: int = 0,
 ) -> None:
     """`edition` is asked once the model is loaded, and so downloaded."""
-    started_ns = time.time_ns()
+    started_ns, rate = time.time_ns(), Rate(hourly_nanos, origin.cost)
+    shift = Shift(secrets.token_hex(6), model, origin.provider, rate, started_ns, started_ns)
     try:
-        async with _role(place, "worker", host, port) as role:
+        # One that fails, or is sent away, while it loads has been paid for too.
+        async with _role(place, "worker", host, port) as role, shifts.announcing(role.connection, shift):
             try:
                 engine = await in_daemon_thread(lambda: load(role.config))
             except EngineFailed as error:
@@ -190,11 +192,8 @@ async def serve_worker(
             try:
                 mark = await in_daemon_thread(edition)
                 worker = Worker(role.connection, role.config, model, engine, origin, mark)
-                worker.start_s = max(time.time_ns() - started_ns, 0) / 1e9
-                rate = Rate(hourly_nanos, origin.cost)
-                await _work(
-                    role, worker, engine, Shift(worker.name, model, origin.provider, rate, started_ns, started_ns)
-                )
+                worker.name, worker.start_s = shift.worker, max(time.time_ns() - started_ns, 0) / 1e9
+                await _work(role, worker, engine, shift)
             finally:
                 # vLLM's own processes would keep the GPU. The engine may be hung, so the wait is bounded.
                 with contextlib.suppress(TimeoutError):
@@ -216,5 +215,4 @@ async def _work(role: _Role, worker: Worker, engine: Engine, shift: Shift) -> No
         cards = Errand(lambda: card_samples(worker.name))
         role.gauges = lambda: cards.result(ASKING_S)
     role.watch(worker.started, health)
-    async with shifts.announcing(role.connection, shift):
-        await worker.run((stop := Stop()).asked, stop.at_once)
+    await worker.run((stop := Stop()).asked, stop.at_once)
