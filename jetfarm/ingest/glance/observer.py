@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 FRESH_S = 1.0
 REST = 2.0  # times as long as a reading took, before the next
+VIEW_REST = 10.0  # times the CPU time of a view, for which it is shown again
+LONGEST_VIEW_S = 10.0
 WAIT_S = 2.5  # of a viewer, for a reading
 STALE_S = 15.0  # a reading that takes longer counts as an outage
 BROKER_TIMEOUT_S = 8.0
@@ -79,7 +81,7 @@ class Observer:
         self._billed_until_s = self._looked_s = 0.0
         self._present = _Source("the queues", self._look)
         self._past = _Source("the bills", self._read_bills)
-        self._views: dict[tuple[str | None, Span], asyncio.Task[Glance]] = {}
+        self._views: dict[tuple[str | None, Span], asyncio.Task[tuple[Glance, float]]] = {}
         self._messages: dict[str, str] = {}
 
     async def keep_observing(self) -> NoReturn:
@@ -91,21 +93,31 @@ class Observer:
         """None is the operator. It answers within a few seconds, whatever is away."""
         if (making := self._views.get((tenant, span))) is None:
             making = self._views[tenant, span] = asyncio.create_task(self._make(tenant, span))
-            later = making.get_loop().call_later
-            making.add_done_callback(lambda _: later(FRESH_S / 2, self._views.pop, (tenant, span)))
-        return await asyncio.shield(making)
+            making.add_done_callback(lambda made: self._keep(made, (tenant, span)))
+        return (await asyncio.shield(making))[0]
 
-    async def _make(self, tenant: str | None, span: Span) -> Glance:
+    def _keep(self, made: asyncio.Task[tuple[Glance, float]], key: tuple[str | None, Span]) -> None:
+        """A busy farm's day takes a second to add up, under the interpreter lock that the API needs too."""
+        cpu_s = 0.0 if made.cancelled() or made.exception() else made.result()[1]
+        made.get_loop().call_later(min(max(VIEW_REST * cpu_s, FRESH_S / 2), LONGEST_VIEW_S), self._views.pop, key)
+
+    async def _make(self, tenant: str | None, span: Span) -> tuple[Glance, float]:
+        """With the CPU time that it took."""
         present, past = await self._present.get(), await self._past.get()
-        now_s = time.time()
-        glance, keys = await asyncio.to_thread(view, past, present, self._told.runs(now_s), tenant, span, now_s)
+        told = self._told.runs(now_s := time.time())
+
+        def timed() -> tuple[Glance, list[str], float]:
+            began_s = time.thread_time()
+            return *view(past, present, told, tenant, span, now_s), time.thread_time() - began_s
+
+        glance, keys, cpu_s = await asyncio.to_thread(timed)
         if glance.errors:
             if present:
                 await self._fetch_messages(glance.errors, keys)
             glance.errors[:] = (
                 replace(row, message=self._messages.get(key, "")) for row, key in zip(glance.errors, keys, strict=True)
             )
-        return glance
+        return glance, cpu_s
 
     async def _fetch_messages(self, errors: list[ErrorRow], keys: list[str]) -> None:
         """A bill has only the code."""
