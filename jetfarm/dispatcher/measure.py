@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from dataclasses import dataclass
 
-from jetfarm.protocol.bodies import Body, EmbedBody, ScoreBody, prompt_of
+from jetfarm.protocol.bodies import Body, EmbedBody, RerankBody, ScoreBody, prompt_of
 
 CHARS_PER_TOKEN = 4
 MESSAGE_TOKENS = 4  # a chat template's marks around each message
@@ -40,6 +40,9 @@ class Size:
 def measure(tenant: str, body: Body) -> Size:
     if isinstance(body, EmbedBody):
         lengths = [len(each) // (CHARS_PER_TOKEN if isinstance(each, str) else 1) + 1 for each in body.inputs]
+        return Size((), sum(lengths), 0, 1, max(lengths) * 3 // 4)
+    if isinstance(body, RerankBody):
+        lengths = [(len(body.query) + len(each)) // CHARS_PER_TOKEN + 1 for each in body.documents]
         return Size((), sum(lengths), 0, 1, max(lengths) * 3 // 4)
     prompt: str | tuple[int, ...]
     if isinstance(given := prompt_of(body), tuple):

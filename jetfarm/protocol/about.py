@@ -2,6 +2,7 @@
 
 import msgspec
 
+from jetfarm.protocol.bodies import sort_of
 from jetfarm.protocol.money import Price
 
 
@@ -22,11 +23,8 @@ class About(msgspec.Struct, frozen=True):
     unfinished: int
 
     def is_wrong_sort(self, kind: str) -> bool:
-        """Whether its models embed and the job generates, or the reverse, which no further worker would change."""
-        return all(
-            each.kinds and all((offered == "embed") != (kind == "embed") for offered in each.kinds)
-            for each in self.served
-        )
+        """Whether its models are of another sort than the job needs, which no further worker would change."""
+        return all(each.kinds and sort_of(kind) not in map(sort_of, each.kinds) for each in self.served)
 
     def is_past(self, seq: int) -> bool:
         """Whether every job that the lane held up to `seq` has ended, or is gone."""

@@ -225,13 +225,26 @@ class EmbedBody(_Body, frozen=True, kw_only=True):
         return cast(list[str | list[int]], [self.input] if one else self.input)
 
 
-Body = ChatBody | CompletionBody | ScoreBody | EmbedBody
+class RerankBody(_Body, frozen=True, kw_only=True):
+    """A score for each document, in the documents' order: how well it answers the query."""
+
+    query: Annotated[str, Meta(min_length=1)]
+    documents: Annotated[list[str], Meta(min_length=1, max_length=limits.RERANK_DOCUMENTS)]
+
+
+Body = ChatBody | CompletionBody | ScoreBody | EmbedBody | RerankBody
 KINDS: Mapping[str, type[Body]] = {
     "chat": ChatBody,
     "completion": CompletionBody,
     "score": ScoreBody,
     "embed": EmbedBody,
+    "rerank": RerankBody,
 }
+
+
+def sort_of(kind: str) -> str:
+    """What a model must do to serve this kind: generate, embed or rerank."""
+    return kind if kind in ("embed", "rerank") else "generate"
 
 
 def prompt_of(body: ChatBody | CompletionBody | ScoreBody) -> str | list[int] | tuple[Message, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jetfarm.protocol.about import Served
-from jetfarm.protocol.bodies import Body, EmbedBody, Generation, ScoreBody, prompt_of
+from jetfarm.protocol.bodies import Body, EmbedBody, Generation, RerankBody, ScoreBody, prompt_of
 from jetfarm.protocol.money import Price, Usage
 
 # Allowed for what a chat template and a tokenizer add to a text.
@@ -42,6 +42,8 @@ def _most_prompt_tokens(body: Body) -> int:
     """A token holds at least one byte."""
     if isinstance(body, EmbedBody):
         return sum(map(_most_tokens, body.inputs))
+    if isinstance(body, RerankBody):  # the model reads the query again with each document
+        return _most_tokens(body.query) * len(body.documents) + sum(map(_most_tokens, body.documents))
     prompt = prompt_of(body)
     if isinstance(prompt, tuple):
         tokens = TEMPLATE_TOKENS + sum(_most_tokens(message.text + (message.name or "")) for message in prompt)

@@ -96,8 +96,8 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     digest: str  # of the model, kind and body: tells a repeat of a job from another job under its id
     status: Status
     choices: list[Choice] = []
-    scores: list[float] | None = None  # of a score job: the summed logprob of each choice
-    score_tokens: list[int] | None = None  # and how many tokens each sum has
+    scores: list[float] | None = None  # for each choice of a score job, or each document of a rerank job
+    score_tokens: list[int] | None = None  # of a score job: how many tokens each sum has
     embeddings: list[list[float]] | None = None  # of an embed job: a vector for each input
     error: Error | None = None
     usage: Usage = Usage()

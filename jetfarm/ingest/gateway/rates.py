@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from jetfarm.protocol.bodies import Body, EmbedBody, ScoreBody, prompt_of
+from jetfarm.protocol.bodies import Body, EmbedBody, RerankBody, ScoreBody, prompt_of
 
 # A second counts until its very end is a minute old, so no stretch of 60 s holds more than the limit.
 COUNTS_S = 61
@@ -84,6 +84,8 @@ def estimate(body: Body) -> tuple[int, int]:
     """The tokens that a job asks for, and those that are only assumed besides."""
     if isinstance(body, EmbedBody):
         return sum(map(_tokens, body.inputs)), 0
+    if isinstance(body, RerankBody):
+        return _tokens(body.query) * len(body.documents) + sum(map(_tokens, body.documents)), 0
     prompt = prompt_of(body)
     tokens = sum(_tokens(message.text) for message in prompt) if isinstance(prompt, tuple) else _tokens(prompt)
     if isinstance(body, ScoreBody):
