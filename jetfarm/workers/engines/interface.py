@@ -31,6 +31,7 @@ class EngineOptions:
     draft_model: str | None = None
     quantize: str | None = None
     arguments: Mapping[str, object] = field(default_factory=dict)  # the engine's own, passed through
+    role: str = "both"  # both, prefill or decode; see splitting.py
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +49,16 @@ class Request:
     job: str = ""  # its id and run, for the log
     run: str = ""
     trace: Trace | None = None
+    split: bool = False  # a prefill worker is on offer, so the engine may report `missing` once, before it computes
+
+
+@dataclass(frozen=True, slots=True)
+class Missing:
+    """What a decoder asks of a prefill worker. Its request waits for `proceed` or `abort`."""
+
+    tokens: Sequence[int]  # from the prompt's start to the last one whose keys and values are wanted
+    held: int = 0  # how many of them the decoder has, which are not sent
+    parameters: bytes = b""  # the engine's own, for its peer; at most 64 KiB
 
 
 @dataclass(slots=True)
@@ -63,7 +74,9 @@ class Output:
     score_tokens: list[int] | None = None
     embeddings: list[list[float]] | None = None
     error: Error | None = None
+    missing: Missing | None = None  # in an output that says nothing else
     # Totals so far. The prompt counts once whatever `n` is, and is 0 for a request aborted before it ran.
+    # Tokens that were handed over are not `cached_tokens`: the bill is the same as without a split.
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0  # only from an engine whose chunks have no token ids to count
