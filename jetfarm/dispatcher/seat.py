@@ -12,7 +12,7 @@ from jetfarm.protocol.fleet import Lease
 if TYPE_CHECKING:
     from jetfarm.dispatcher.pool import Pool
 
-TICKET_BYTES = 2304  # the most that a ticket adds to its body
+TICKET_BYTES = 2336  # the most that a ticket adds to its body
 PACE_MEMORY = 0.97
 LEAST_LATENCY_S = 0.01
 URGENT_SHARE_WHEN_OWING = 0.5

@@ -10,6 +10,7 @@ from jetfarm.protocol.results import ObjectRef
 from jetfarm.protocol.traces import Trace
 
 LeaseState = Literal["serving", "paused", "draining", "stopped", "failed"]
+Role = Literal["both", "prefill", "decode"]
 
 
 class Ticket(msgspec.Struct, kw_only=True):
@@ -35,6 +36,7 @@ class Ticket(msgspec.Struct, kw_only=True):
     tokens: int = 0  # the dispatcher's estimate of the KV tokens that the job adds to its worker
     promoted: bool = False  # bulk work sent to meet its floor, which the engine runs as standard
     roomier: bool = False  # another worker has a longer context, so one that finds the job too long returns it
+    prefill: str = ""  # the prefill worker to ask for the prompt's pages; empty if the holder computes them
     trace: Trace | None = None
 
 
@@ -55,7 +57,10 @@ class Origin(msgspec.Struct, frozen=True):
 
 
 class Lease(msgspec.Struct, frozen=True, kw_only=True):
-    """A worker's whole state. The highest `serial` wins, so a lost or repeated lease does no harm."""
+    """A worker's whole state. The highest `serial` wins, so a lost or repeated lease does no harm.
+
+    A prefill worker holds no jobs. Its slots, tokens and `running` count the prompts that it computes for others.
+    """
 
     v: int = limits.VERSION
     worker: str
@@ -66,7 +71,9 @@ class Lease(msgspec.Struct, frozen=True, kw_only=True):
     state: LeaseState = "serving"
     reason: str = ""
     origin: Origin = Origin()
+    role: Role = "both"
     edition: str = ""  # changes with the model's files, its dtype and its quantisation
+    kv_layout: str = ""  # pages pass only between workers of one edition and layout; empty for the role "both"
     kinds: tuple[str, ...] = ()
     features: tuple[str, ...] = ()
     context_tokens: int = 0
@@ -78,6 +85,9 @@ class Lease(msgspec.Struct, frozen=True, kw_only=True):
     urgent_slots: int = 0
     urgent_tokens: int = 0
     held: list[int] = []  # the JOBS sequences in its custody
+    # Those of `held` whose ticket names a prefill worker, from when they are taken until their hand-over has ended or
+    # proved needless. The dispatcher counts them against that worker's lease.
+    awaiting: list[int] = []
     # What became of those that it let go lately. Two leases repeat each; missing both costs time, never a job.
     ended: dict[int, int] = {}  # with the tokens that each really took
     returned: list[int] = []  # unfinished, through no fault of theirs
@@ -179,4 +189,4 @@ class Fleet(msgspec.Struct, frozen=True):
 
 
 def summary(lease: Lease) -> Lease:
-    return msgspec.structs.replace(lease, held=[], ended={}, returned=[], outgrown=[])
+    return msgspec.structs.replace(lease, held=[], awaiting=[], ended={}, returned=[], outgrown=[])
