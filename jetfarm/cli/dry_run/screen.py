@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jetfarm.errors import InvalidJob
-from jetfarm.protocol.bodies import Body, EmbedBody, Message, ScoreBody, prompt_of
+from jetfarm.protocol.bodies import Body, EmbedBody, Message, RerankBody, ScoreBody, prompt_of
 from jetfarm.workers.engines.counting import Counter, answer_room
 
 _SLACK_TOKENS = 8  # for each text: pieces may tokenise differently side by side
@@ -37,6 +37,9 @@ class Screen:
             work = sum(map(len, inputs)) + _CALL_CHARS * len(inputs)
             texts = [each for each in inputs if isinstance(each, str)]
             text, odd = max(texts, key=_bytes, default=""), not texts
+        elif isinstance(body, RerankBody):
+            work = len(body.query) + sum(map(len, body.documents)) + _CALL_CHARS * (1 + len(body.documents))
+            text = f"{body.query}\n{max(body.documents, key=_bytes)}"
         else:
             given = prompt_of(body)
             if isinstance(given, tuple):

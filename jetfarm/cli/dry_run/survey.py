@@ -6,7 +6,7 @@ from jetfarm.cli.dry_run.findings import Estimate, ModelFacts, Shown
 from jetfarm.cli.dry_run.tally import BUDGET_CHARS, Model, Tally
 from jetfarm.errors import InvalidJob, JetfarmError
 from jetfarm.ingest.bulk.planned import Order, Planned, Preview
-from jetfarm.protocol.bodies import Body, EmbedBody, ScoreBody, prompt_of
+from jetfarm.protocol.bodies import Body, EmbedBody, RerankBody, ScoreBody, prompt_of, sort_of
 from jetfarm.protocol.jobs import checked_body
 from jetfarm.protocol.money import Price, money_text
 from jetfarm.workers.engines import lean
@@ -59,12 +59,12 @@ class _Roster:
         self._tokenizers = 0
 
     def of(self, order: Order) -> Model:
-        key = name, embeds = order.model, order.kind == "embed"
+        key = name, encodes = order.model, sort_of(order.kind) != "generate"
         if key not in self.models:
-            self.models[key] = Model(self._facts[name], self._counter(name, embeds))
+            self.models[key] = Model(self._facts[name], self._counter(name, encodes))
         return self.models[key]
 
-    def _counter(self, name: str, embeds: bool) -> Counter:
+    def _counter(self, name: str, encodes: bool) -> Counter:
         facts = self._facts[name]
         if facts.source is None:
             self.guessed[name] = "Its tokenizer is the provider's."
@@ -72,7 +72,7 @@ class _Roster:
             self.guessed[name] = f"A dry run loads the tokenizers of {MOST_TOKENIZERS} models at most."
         else:
             try:
-                counter = lean.load_counter(facts.source, embeds, facts.context_tokens)
+                counter = lean.load_counter(facts.source, encodes, facts.context_tokens)
             except JetfarmError as error:
                 self.guessed[name] = str(error)
             else:
@@ -96,6 +96,8 @@ def _show(job: Planned, model: Model) -> Shown | None:
 def _text(body: Body, counter: Counter) -> str:
     if isinstance(body, EmbedBody):
         return "\n".join(map(str, body.inputs))
+    if isinstance(body, RerankBody):
+        return "\n".join([f"[query] {body.query}", *(f"[document] {each}" for each in body.documents)])
     if not isinstance(given := prompt_of(body), tuple):
         return str(given)
     try:

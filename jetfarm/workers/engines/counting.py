@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from jetfarm.errors import InvalidJob
-from jetfarm.protocol.bodies import Body, EmbedBody, Generation, Message, ScoreBody, prompt_of
+from jetfarm.protocol.bodies import Body, EmbedBody, Generation, Message, RerankBody, ScoreBody, prompt_of
 from jetfarm.workers.engines.upstream.payloads import BYTES_PER_TOKEN, MESSAGE_TOKENS, guess_tokens
 
 TOO_LONG = "context_length_exceeded"
@@ -44,6 +44,9 @@ class Guesser:
     def count(self, body: Body) -> Count:
         if isinstance(body, EmbedBody):
             return Count(sum(self._fit(guess_tokens(each), 0, body.truncate) for each in body.inputs), 0)
+        if isinstance(body, RerankBody):
+            query = guess_tokens(body.query)
+            return Count(sum(self._fit(query + guess_tokens(each), 0, body.truncate) for each in body.documents), 0)
         if isinstance(given := prompt_of(body), tuple):
             given = "".join("\0" * MESSAGE_TOKENS * BYTES_PER_TOKEN + message.text for message in given)
         context = _pieces(given) if isinstance(given, str) else given

@@ -6,22 +6,21 @@ from typing import Any
 import transformers
 
 from jetfarm.protocol import limits
-from jetfarm.protocol.bodies import Body, EmbedBody, Message, ScoreBody
+from jetfarm.protocol.bodies import Body, EmbedBody, Message, RerankBody, ScoreBody
 from jetfarm.workers.engines.counting import Count
 from jetfarm.workers.engines.encoder import PIECE_CHARS
 from jetfarm.workers.engines.prompts import Bounds, PromptBuilder
 from jetfarm.workers.engines.torch.embedding import families
-from jetfarm.workers.engines.torch.embedding.recipe import read_recipe
 from jetfarm.workers.engines.torch.model_files import ModelFiles
 
 
 class ExactCounter:
-    def __init__(self, source: str, embeds: bool, context_tokens: int | None) -> None:
+    def __init__(self, source: str, encodes: bool, context_tokens: int | None) -> None:
         files = ModelFiles(source, needs_weights=False)
         config = files.read(transformers.AutoConfig.from_pretrained, trust_remote_code=False).get_text_config()
         self.context_tokens: int | None
-        if embeds and families.embeds(files):
-            recipe = read_recipe(source, files.find)
+        if encodes and families.encodes(files):
+            recipe = families.recipe_of(files)
             self._tokenizer, own_context = families.load_reader(files, recipe, config)
             self._prefix, self.context_tokens = recipe.prompt, context_tokens or own_context
         else:
@@ -34,6 +33,8 @@ class ExactCounter:
     def count(self, body: Body) -> Count:
         if isinstance(body, EmbedBody):
             return Count(sum(map(len, self._builder.embedding("", body, self._prefix))), 0)
+        if isinstance(body, RerankBody):
+            return Count(sum(len(pair.tokens) for pair in self._builder.reranking("", body, self._prefix)), 0)
         if isinstance(body, ScoreBody):
             scored = self._builder.scoring("", body)
             return Count(len(scored.context) + sum(map(len, scored.choices)), 0, scored.context)

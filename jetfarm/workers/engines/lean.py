@@ -8,7 +8,7 @@ from jetfarm.errors import JetfarmError
 from jetfarm.workers.engines.counting import Counter
 
 
-def load_counter(source: str, embeds: bool, context_tokens: int | None) -> Counter:
+def load_counter(source: str, encodes: bool, context_tokens: int | None) -> Counter:
     """Downloads only the tokenizer and the settings, if they are not here. Raises JetfarmError with the reason."""
     if not all(map(importlib.util.find_spec, ("transformers", "jinja2"))):
         raise JetfarmError("Counting them needs transformers, which comes with jetfarm's `torch` extra.")
@@ -18,4 +18,4 @@ def load_counter(source: str, embeds: bool, context_tokens: int | None) -> Count
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     from jetfarm.workers.engines.exact_counter import ExactCounter
 
-    return ExactCounter(source, embeds, context_tokens)
+    return ExactCounter(source, encodes, context_tokens)

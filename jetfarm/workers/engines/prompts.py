@@ -9,13 +9,14 @@ from functools import cached_property
 from typing import Any
 
 from jetfarm.errors import InvalidJob
-from jetfarm.protocol.bodies import Body, ChatBody, CompletionBody, EmbedBody, Message, ScoreBody, prompt_of
+from jetfarm.protocol.bodies import Body, ChatBody, CompletionBody, EmbedBody, Message, RerankBody, ScoreBody, prompt_of
 from jetfarm.workers.engines import answer_start
 from jetfarm.workers.engines.call_formats import Calls
 from jetfarm.workers.engines.chats import ChatTemplate
 from jetfarm.workers.engines.counting import answer_room
 from jetfarm.workers.engines.encoder import TAIL_CHARS, Encoder
 from jetfarm.workers.engines.grammars import grammar_of
+from jetfarm.workers.engines.pairs import Pair, PairTemplate
 
 _ANSWER_ROOM = 1024  # left by `truncate` for a chat that sets no `max_tokens`
 
@@ -45,6 +46,8 @@ def size_of(body: Body) -> int:
     """About how many characters there are to tokenise."""
     if isinstance(body, EmbedBody):
         return sum(map(len, body.inputs))
+    if isinstance(body, RerankBody):
+        return len(body.query) * len(body.documents) + sum(map(len, body.documents))
     given = prompt_of(body)
     size = sum(len(message.text) + 32 for message in given) if isinstance(given, tuple) else len(given)
     return size + (sum(len(choice) + TAIL_CHARS for choice in body.choices) if isinstance(body, ScoreBody) else 0)
@@ -158,6 +161,29 @@ class PromptBuilder:
             return opening + tokens[len(tokens) - limit + len(opening) :]
         closing = self._encoder.closing if tokens[-len(self._encoder.closing) :] == self._encoder.closing else []
         return tokens[: limit - len(closing)] + closing
+
+    def reranking(self, tenant: str, body: RerankBody, prefix: str = "") -> list[Pair]:
+        """The query, behind `prefix`, with each document."""
+        limit, pairs = self._bounds.context_tokens, []
+        query, whole_query = self._encode(tenant, prefix + body.query, "The query")
+        self.check_tokens(query, "The query")
+        for index, text in enumerate(body.documents):
+            document, whole = self._encode(tenant, text, f"Document {index}")
+            tokens = len(query) + len(document) + self._pairs.added_tokens
+            if tokens > limit and not body.truncate:
+                raise InvalidJob(
+                    f"Document {index} and the query are {'' if whole and whole_query else 'over '}{tokens:,} tokens "
+                    f"together, but {self._bounds.holder} takes {limit:,}. Shorten them, or set `truncate` "
+                    "(--truncate) to cut them.",
+                    "context_length_exceeded",
+                )
+            self.check_tokens(document, f"Document {index}")
+            pairs.append(self._pairs.join(query, document, limit))
+        return pairs
+
+    @cached_property
+    def _pairs(self) -> PairTemplate:
+        return PairTemplate(self._tokenizer)
 
     def check_tokens(self, tokens: list[int], place: str) -> None:
         size = self._bounds.vocabulary_size

@@ -20,9 +20,9 @@ def request(
     *, tenant: str = "t", priority: int = 1, stream: bool = False, resume: Sequence[Choice] = (), **body: Any
 ) -> Request:
     """A job whose kind follows from its fields. Generation is greedy unless told otherwise."""
-    kinds = {"choices": "score", "input": "embed", "messages": "chat", "prompt": "completion"}
+    kinds = {"choices": "score", "input": "embed", "query": "rerank", "messages": "chat", "prompt": "completion"}
     kind = next(kind for name, kind in kinds.items() if name in body)
-    defaults = {} if kind in ("score", "embed") else {"temperature": 0}
+    defaults = {} if kind in ("score", "embed", "rerank") else {"temperature": 0}
     return Request(next(_ids), tenant, priority, parse_body(kind, defaults | body), stream, resume)
 
 

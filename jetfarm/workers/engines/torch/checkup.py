@@ -68,7 +68,6 @@ def _model(options: EngineOptions, hardware: Hardware) -> Iterator[Finding]:
     from jetfarm.workers.engines.torch import families, sizing
     from jetfarm.workers.engines.torch.checkpoint import Checkpoint
     from jetfarm.workers.engines.torch.embedding import families as embedders
-    from jetfarm.workers.engines.torch.embedding.recipe import read_recipe
     from jetfarm.workers.engines.torch.loading import needed_bytes
     from jetfarm.workers.engines.torch.model_files import ModelFiles
     from jetfarm.workers.engines.torch.pages import PAGE_TOKENS
@@ -77,11 +76,13 @@ def _model(options: EngineOptions, hardware: Hardware) -> Iterator[Finding]:
     name, check, cache = options.model, "model.support", ""
     try:
         files = ModelFiles(name)
-        if embedders.embeds(files):
+        if embedders.encodes(files):
             embedders.check_settings(name, files.settings())
             config = files.read(transformers.AutoConfig.from_pretrained)
-            embedders.load_reader(files, read_recipe(name, files.find), config)
-            yield Finding(check, "ok", f"{name} is a {config.model_type} model that embeds.")
+            recipe = embedders.recipe_of(files)
+            embedders.load_reader(files, recipe, config)
+            does = "reranks" if recipe.score_activation else "embeds"
+            yield Finding(check, "ok", f"{name} is a {config.model_type} model that {does}.")
             check = "model.memory"
             with torch.device("meta"):
                 outline = transformers.AutoModel.from_config(config)  # type: ignore[no-untyped-call]

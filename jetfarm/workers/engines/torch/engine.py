@@ -19,7 +19,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from jetfarm.errors import InvalidJob
-from jetfarm.protocol.bodies import EmbedBody, ScoreBody
+from jetfarm.protocol.bodies import EmbedBody, RerankBody, ScoreBody
 from jetfarm.protocol.results import Error
 from jetfarm.workers.engines.detokenizer import Vocabulary
 from jetfarm.workers.engines.intake import Arrivals, Intake
@@ -131,6 +131,9 @@ class TorchEngine:
         if isinstance(request.body, EmbedBody):
             message = "This model generates, and does not embed. Use an embedding model, such as all-MiniLM-L6-v2."
             raise InvalidJob(message, "unsupported_kind")
+        if isinstance(request.body, RerankBody):
+            message = "This model generates, and does not rerank. Use a cross-encoder, such as ms-marco-MiniLM-L6-v2."
+            raise InvalidJob(message, "unsupported_kind")
         if isinstance(request.body, ScoreBody):
             return ScoreJob(request, builder.scoring(request.tenant, request.body))
         for choice in request.resume:
@@ -193,12 +196,12 @@ def start_engine(options: EngineOptions) -> Engine:
         from jetfarm.workers.engines.torch.assembly import check_options
         from jetfarm.workers.engines.torch.embedding.assembly import assemble
         from jetfarm.workers.engines.torch.embedding.engine import EmbeddingEngine
-        from jetfarm.workers.engines.torch.embedding.families import embeds
+        from jetfarm.workers.engines.torch.embedding.families import encodes
         from jetfarm.workers.engines.torch.model_files import ModelFiles
 
         check_options(options)
         files = ModelFiles(options.model)
-        return EmbeddingEngine(assemble(options, files)) if embeds(files) else TorchEngine(options)
+        return EmbeddingEngine(assemble(options, files)) if encodes(files) else TorchEngine(options)
 
 
 def _assemble(options: EngineOptions) -> "Parts":

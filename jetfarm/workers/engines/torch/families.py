@@ -44,7 +44,7 @@ def check_settings(name: str, settings: dict[str, Any]) -> None:
     if family not in FAMILIES or named.lower() != FAMILIES[family].lower():
         raise Misconfigured(
             f"{name} is a {named} ({family}), which the torch engine does not run. "
-            f"Use one of: {', '.join(FAMILIES.values())}; or an embedder (see docs/embeddings.md)."
+            f"Use one of: {', '.join(FAMILIES.values())}; an embedder (docs/embeddings.md); or a cross-encoder."
         )
     if settings.get("quantization_config"):
         raise Misconfigured(f"{name} has quantised weights, which the torch engine cannot read. Use the original.")

@@ -167,6 +167,8 @@ def _cached_folder(name: str, needs_weights: bool) -> str | None:
     settings = folder / "tokenizer_config.json"
     if settings.exists() and b'"chat_template"' in settings.read_bytes():
         unknown.discard("chat_template.jinja")
-    if (folder / "modules.json").exists():  # an embedder, for which nobody asks after these
+    config = folder / "config.json"
+    classifies = config.exists() and b'ForSequenceClassification"' in config.read_bytes()
+    if classifies or (folder / "modules.json").exists():  # it does not generate, so nobody asks after these
         unknown -= {"generation_config.json", "chat_template.jinja"}
     return None if unknown else str(folder)

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from jetfarm.protocol.bodies import Body, ChatBody, CompletionBody, EmbedBody, ScoreBody
+from jetfarm.protocol.bodies import Body, ChatBody, CompletionBody, EmbedBody, RerankBody, ScoreBody
 from jetfarm.protocol.money import Usage
 from jetfarm.workers.engines.upstream import payloads, scoring, wire
 from jetfarm.workers.engines.upstream.answer import Answer
@@ -47,6 +47,7 @@ class Call:
         elif isinstance(body, EmbedBody):
             await self._embed(endpoint, body)
         else:
+            assert not isinstance(body, RerankBody)  # no dialect serves it
             await self._generate(endpoint, body, on_news)
 
     async def _generate(

@@ -7,7 +7,18 @@ import math
 import msgspec
 
 from jetfarm.protocol import limits
-from jetfarm.protocol.bodies import Body, ChatBody, CompletionBody, EmbedBody, Generation, Message, ScoreBody, prompt_of
+from jetfarm.protocol.bodies import (
+    KINDS,
+    Body,
+    ChatBody,
+    CompletionBody,
+    EmbedBody,
+    Generation,
+    Message,
+    RerankBody,
+    ScoreBody,
+    prompt_of,
+)
 from jetfarm.workers.engines.upstream.dialects import OPENAI, VLLM, Dialect, Profile
 
 PATHS = {"chat": "chat/completions", "completion": "completions", "score": "completions", "embed": "embeddings"}
@@ -30,7 +41,7 @@ PROBES: dict[str, Body] = {
 
 
 def kind_of(body: Body) -> str:
-    return next(kind for kind, probe in PROBES.items() if type(probe) is type(body))
+    return next(kind for kind, shape in KINDS.items() if type(body) is shape)
 
 
 def generation(profile: Profile, tenant: str, body: ChatBody | CompletionBody) -> dict[str, object]:
@@ -126,6 +137,8 @@ def guess_tokens(text: str | list[int]) -> int:
 def guess_prompt_tokens(body: Body) -> int:
     if isinstance(body, EmbedBody):
         return sum(map(guess_tokens, body.inputs))
+    if isinstance(body, RerankBody):
+        return guess_tokens(body.query) * len(body.documents) + sum(map(guess_tokens, body.documents))
     if isinstance(given := prompt_of(body), tuple):
         tokens = sum(guess_tokens(message.text) + MESSAGE_TOKENS for message in given)
     else:

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from jetfarm.errors import InvalidJob
 from jetfarm.protocol import limits
-from jetfarm.protocol.bodies import KINDS, Body, CompletionBody, EmbedBody, ScoreBody
+from jetfarm.protocol.bodies import KINDS, Body, CompletionBody, EmbedBody, RerankBody, ScoreBody
 from jetfarm.workers.engines.detokenizer import Vocabulary
 from jetfarm.workers.engines.intake import Arrivals, Intake
 from jetfarm.workers.engines.interface import Capacity, EngineFailed, EngineOptions, Output, Request
@@ -143,7 +143,7 @@ class VllmEngine:
 
     def _prepare(self, request: Request, builder: PromptBuilder) -> Job:
         body, kinds = request.body, self._started.capacity.kinds
-        if not any(isinstance(body, KINDS[kind]) for kind in kinds):
+        if isinstance(body, RerankBody) or not any(isinstance(body, KINDS[kind]) for kind in kinds):
             raise InvalidJob(f"This worker's model serves only these kinds: {', '.join(kinds)}.", "unsupported_kind")
         if isinstance(body, EmbedBody):
             return EmbedJob(request, builder.embedding(request.tenant, body), body.dimensions)

@@ -152,7 +152,9 @@ def _configure(options: EngineOptions, cpu: arguments.Cpu | None) -> Any:
     config.structured_outputs_config.enable_in_reasoning = True  # a reasoning parser would hold the grammar back
     model = config.model_config
     if model.runner_type != "generate" and model.convert_type == "classify":
-        raise Misconfigured(f"{options.model} is a classifier. Give a model that generates or embeds.")
+        raise Misconfigured(
+            f"{options.model} is a classifier. Give a model that generates or embeds, or rerank with --engine torch."
+        )
     return config
 
 

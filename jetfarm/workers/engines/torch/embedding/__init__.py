@@ -1,1 +1,1 @@
-"""The torch engine for a model that embeds. docs/embeddings.md is the manual."""
+"""The torch engine for a model that embeds or reranks. docs/embeddings.md and docs/reranking.md are the manuals."""

@@ -8,7 +8,7 @@ from jetfarm.protocol.results import Error
 from jetfarm.workers.engines.interface import Output
 
 BROKEN_VECTOR = Error(
-    "engine_error", "The model's vector for this job is not numbers (NaN or infinite). Try --dtype float32."
+    "engine_error", "The model's output for this job is not numbers (NaN or infinite). Try --dtype float32."
 )
 
 
@@ -19,6 +19,7 @@ class Job:
     inputs: list[list[int]]
     skip: int = 0  # each input's first tokens that are not pooled
     dimensions: int | None = None
+    types: list[bytes] | None = None  # only a rerank job's: of each input's tokens
     taken: int = 0
     vectors: dict[int, list[float]] = field(default_factory=dict)  # by input, since steps end in any order
     tokens: int = 0  # computed so far
@@ -121,7 +122,11 @@ class Backlog:
         self.held_tokens -= sum(map(len, job.inputs))
         output = Output(job.id, done=True, aborted=aborted, error=error, prompt_tokens=job.tokens, busy_s=job.busy_s)
         if not (aborted or error):
-            output.embeddings = [job.vectors[index] for index in range(len(job.inputs))]
+            vectors = [job.vectors[index] for index in range(len(job.inputs))]
+            if job.types is None:
+                output.embeddings = vectors
+            else:
+                output.scores = [score for [score] in vectors]
         return output
 
 

@@ -15,19 +15,20 @@ from collections.abc import Sequence
 import torch
 
 from jetfarm.errors import InvalidJob
-from jetfarm.protocol.bodies import EmbedBody
+from jetfarm.protocol.bodies import EmbedBody, RerankBody
 from jetfarm.workers.engines.intake import Arrivals, Intake
 from jetfarm.workers.engines.interface import Capacity, EngineFailed, Output, Request
 from jetfarm.workers.engines.outbox import Outbox
 from jetfarm.workers.engines.prompts import PromptBuilder
 from jetfarm.workers.engines.torch.embedding.assembly import Embedder
 from jetfarm.workers.engines.torch.embedding.backlog import Backlog, Job, Step
+from jetfarm.workers.engines.torch.embedding.score_head import ScoreHead
 
 log = logging.getLogger(__name__)
 
 
 class EmbeddingEngine:
-    """Implements `Engine`."""
+    """Implements `Engine`, for a model that embeds or one that reranks."""
 
     def __init__(self, embedder: Embedder) -> None:
         self._embedder = embedder
@@ -78,6 +79,12 @@ class EmbeddingEngine:
 
     def _prepare(self, request: Request, builder: PromptBuilder) -> Job:
         body, embedder, model = request.body, self._embedder, self._embedder.bounds.holder
+        if isinstance(embedder.pooler, ScoreHead):
+            if not isinstance(body, RerankBody):
+                message = f"{model} only reranks. Send it rerank jobs, or use another model."
+                raise InvalidJob(message, "unsupported_kind")
+            tokens, types = zip(*builder.reranking(request.tenant, body, embedder.prompt), strict=True)
+            return Job(request.id, request.priority, list(tokens), types=list(types))
         if not isinstance(body, EmbedBody):
             raise InvalidJob(f"{model} only embeds. Send it embed jobs, or use another model.", "unsupported_kind")
         if (body.dimensions or 0) > (most := embedder.pooler.dimensions):

@@ -61,15 +61,17 @@ class FusedEncoder:
         self._padding = padding_position(config)
         self._words: Tensor = tables.word_embeddings.weight.data
         self._places: Tensor = tables.position_embeddings.weight.data.float()
+        self._types: Tensor | None = None  # what each token type adds beyond the first, which `_places` holds
         if hasattr(tables, "token_type_embeddings"):
-            self._places = self._places + tables.token_type_embeddings.weight.data[0]
+            types = tables.token_type_embeddings.weight.data.float()
+            self._places, self._types = self._places + types[0], types - types[0]
         self._first_norm = _norm_fields(tables.LayerNorm)
         self._bias = _bias_by_distance(model.encoder, longest) if config.model_type == "mpnet" else None
         self._layers = [_Layer.of(layer, layout, packer) for layer in model.get_submodule(layout.layers)]
         self._lanes = [self._program(max_rows) for _ in range(lanes)]
         self.weight_bytes = packer.weight_bytes + self._words.nbytes + self._places.nbytes
 
-    def states(self, texts: Sequence[list[int]], lane: int, threads: int) -> Tensor:
+    def states(self, texts: Sequence[list[int]], lane: int, threads: int, types: Sequence[bytes] = ()) -> Tensor:
         """The texts' rows, one after another. The lane's next call overwrites them."""
         residual, program = self._lanes[lane]
         lengths = np.array([len(text) for text in texts])
@@ -78,6 +80,9 @@ class FusedEncoder:
         places = torch.from_numpy(self._positions(tokens, starts.repeat(lengths)))
         states = torch.index_select(self._places, 0, places, out=residual[: len(tokens)])
         states += self._words.index_select(0, torch.from_numpy(tokens))
+        if types and self._types is not None:
+            numbers = np.frombuffer(b"".join(types), np.uint8).astype(np.int64)
+            states += self._types.index_select(0, torch.from_numpy(numbers))
         pieces = [
             (start, length, first, min(_PIECE_QUERIES, length - first))
             for start, length in zip(starts.tolist(), lengths.tolist(), strict=True)

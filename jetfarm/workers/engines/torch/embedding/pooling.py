@@ -8,9 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from jetfarm.workers.engines.interface import Misconfigured
-from jetfarm.workers.engines.torch.embedding.recipe import Module, Recipe, beyond
-
-_ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")
+from jetfarm.workers.engines.torch.embedding.recipe import Module, Recipe, activation_named, beyond
 
 
 class Pooler:
@@ -77,8 +75,7 @@ def _load(name: str, module: Module, device: torch.device) -> Callable[[Tensor],
     if module.kind == "LayerNorm":
         scale, shift = weights["norm.weight"], weights["norm.bias"]
         return lambda vectors: functional.layer_norm(vectors, scale.shape, scale, shift)
-    kind = module.activation.rpartition(".")[2]
-    if not module.activation.startswith("torch.nn.") or kind not in _ACTIVATIONS:
+    if not (kind := activation_named(module.activation)):
         raise beyond(name, f"has a Dense module with the activation {module.activation}")
     activation = getattr(nn, kind)()
 

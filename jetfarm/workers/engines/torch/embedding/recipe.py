@@ -1,4 +1,4 @@
-"""How a model turns its tokens' states into a vector, as its sentence-transformers files say."""
+"""How a model turns its tokens' states into a vector or a score, as its sentence-transformers files say."""
 
 import logging
 from collections.abc import Callable
@@ -35,6 +35,12 @@ _USUAL = {
     "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
     "module_output_name": "token_embeddings",
 }
+_USUAL_FOR_PAIRS = {
+    "transformer_task": "sequence-classification",
+    "modality_config": {"text": {"method": "forward", "method_output_name": "logits"}},
+    "module_output_name": "scores",
+}
+_ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")
 
 
 class _Module(msgspec.Struct):
@@ -62,6 +68,14 @@ class _Whole(msgspec.Struct):
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
     truncate_dim: Positive | None = None
+    activation_fn: str | None = None
+
+    def prompt(self, name: str) -> str:
+        if self.default_prompt_name is not None and self.default_prompt_name not in self.prompts:
+            raise Misconfigured(
+                f"{name} names {self.default_prompt_name!r} as its default prompt, but has no such one."
+            )
+        return self.prompts.get(self.default_prompt_name or "") or ""
 
 
 class _Later(msgspec.Struct):
@@ -90,6 +104,7 @@ class Recipe:
     prompt: str = ""  # goes before every text
     pools_prompt: bool = True
     dimensions: int | None = None  # only so many are kept
+    score_activation: str = ""  # only a cross-encoder has one: the name of a class in torch.nn
 
 
 def read_recipe(name: str, find: Find) -> Recipe:
@@ -100,6 +115,8 @@ def read_recipe(name: str, find: Find) -> Recipe:
         return Recipe()
     modules = files.decode(listing, list[_Module])
     whole = files.optional(["config_sentence_transformers.json"], _Whole) or _Whole()
+    if whole.model_type == "CrossEncoder":
+        raise beyond(name, "is a CrossEncoder whose model is no sequence classifier", reranks=True)
     if whole.model_type != "SentenceTransformer":
         raise beyond(name, f"is a {whole.model_type}")
     kinds = [module.kind for module in modules]
@@ -110,21 +127,48 @@ def read_recipe(name: str, find: Find) -> Recipe:
         )
     if modules[0].path not in ("", "."):
         raise beyond(name, f"keeps its Transformer in the folder {modules[0].path}")
-    if whole.default_prompt_name is not None and whole.default_prompt_name not in whole.prompts:
-        raise Misconfigured(f"{name} names {whole.default_prompt_name!r} as its default prompt, but has no such one.")
     text, (modes, pools_prompt) = files.text(), files.pooling(modules[1])
     return Recipe(
         modes,
         tuple(files.later(module) for module in modules[2:] if module.kind != "Dropout"),
         text.max_seq_length,
         text.do_lower_case,
-        whole.prompts.get(whole.default_prompt_name or "") or "",
+        whole.prompt(name),
         pools_prompt,
         whole.truncate_dim,
     )
 
 
-def beyond(name: str, trait: str) -> Misconfigured:
+def read_pair_recipe(name: str, find: Find, settings: dict[str, Any]) -> Recipe:
+    """A sequence classifier's, whose config.json is `settings`. Its scores are to be those of a CrossEncoder."""
+    files, text, whole = _Files(name, find), _Text(), _Whole()
+    modules = files.optional(["modules.json"], list[_Module])
+    saved = files.optional(["config_sentence_transformers.json"], _Whole) if modules is not None else None
+    if modules is not None and saved and saved.model_type == "CrossEncoder":  # it passes over another class's files
+        if [(module.kind, module.path.strip(".")) for module in modules] != [("Transformer", "")]:
+            listed = ", ".join(module.kind for module in modules) or "(none)"
+            raise beyond(name, f"has the modules {listed}, and not one Transformer in its own folder", reranks=True)
+        text, whole = files.text(reranks=True), saved
+    in_config = settings.get("sentence_transformers")
+    if isinstance(in_config, dict) and "activation_fn" in in_config:
+        older = in_config["activation_fn"]
+    else:
+        older = settings.get("sbert_ce_default_activation_function")
+    path = str(whole.activation_fn or older or "torch.nn.Sigmoid")
+    if not (activation := activation_named(path)):
+        raise beyond(name, f"has the activation {path:.200}", reranks=True)
+    return Recipe((), (), text.max_seq_length, text.do_lower_case, whole.prompt(name), score_activation=activation)
+
+
+def activation_named(path: str) -> str | None:
+    """Its class in torch.nn, if it is one that we run."""
+    kind = path.rpartition(".")[2]
+    return kind if path.startswith("torch.nn.") and kind in _ACTIVATIONS else None
+
+
+def beyond(name: str, trait: str, reranks: bool = False) -> Misconfigured:
+    if reranks:
+        return Misconfigured(f"{name} {trait}, which the torch engine cannot rerank with. Use another cross-encoder.")
     return Misconfigured(f"{name} {trait}, which the torch engine cannot embed with. Try --engine vllm.")
 
 
@@ -133,10 +177,11 @@ class _Files:
         self._name = name
         self._find = find
 
-    def text(self) -> _Text:
+    def text(self, reranks: bool = False) -> _Text:
+        usual = _USUAL_FOR_PAIRS if reranks else _USUAL
         for key, value in (self.optional(_SETTINGS_FILES, dict[str, Any]) or {}).items():
-            if value and key not in _HARMLESS and value != _USUAL.get(key):
-                raise beyond(self._name, f"sets {key} to {value!r:.200} for its Transformer")
+            if value and key not in _HARMLESS and value != usual.get(key):
+                raise beyond(self._name, f"sets {key} to {value!r:.200} for its Transformer", reranks)
         return self.optional(_SETTINGS_FILES, _Text) or _Text()
 
     def pooling(self, module: _Module) -> tuple[tuple[str, ...], bool]:
