@@ -2,6 +2,7 @@
 
 Its tokens are random, so a stream matches its result only if a second worker really continues from the log.
 A choice scores minus its length, and has a token for each word. A vector is `vector_of` its text.
+A document scores the share of the query's words that it has.
 A job's `metadata` scripts it:
 
     step_s   seconds for each token (default 0: the whole answer at once)
@@ -18,7 +19,7 @@ import sys
 import zlib
 from pathlib import Path
 
-from jetfarm.protocol.bodies import KINDS, EmbedBody, ScoreBody, prompt_of
+from jetfarm.protocol.bodies import KINDS, EmbedBody, RerankBody, ScoreBody, prompt_of
 from jetfarm.protocol.features import FEATURES
 from jetfarm.protocol.results import Chunk, Error
 from jetfarm.workers.engines.interface import Capacity, EngineFailed, Output
@@ -31,6 +32,8 @@ def text_of(token_ids, width=0):
 def prompt_tokens(body):
     if isinstance(body, EmbedBody):
         return len(body.inputs)
+    if isinstance(body, RerankBody):
+        return len(body.documents)
     given = prompt_of(body)
     return 1 + len(given[-1].text if isinstance(given, tuple) else given) // 4
 
@@ -92,6 +95,10 @@ class ScriptedEngine:
             return
         if isinstance(body, EmbedBody):
             self._end(request_id, embeddings=[vector_of(each, body.dimensions or 4) for each in body.inputs])
+            return
+        if isinstance(body, RerankBody):
+            words = set(body.query.split()) or {""}
+            self._end(request_id, scores=[len(words & set(each.split())) / len(words) for each in body.documents])
             return
         if isinstance(body, ScoreBody):
             scores = [-float(len(choice)) for choice in body.choices]

@@ -130,6 +130,8 @@ class Farm:
         prompt: str | Sequence[int] | None = None,
         choices: Sequence[str] | None = None,
         input: str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]] | None = None,
+        query: str | None = None,
+        documents: Sequence[str] | None = None,
         id: str | None = None,
         run: str = "",
         priority: str = "standard",
@@ -141,17 +143,23 @@ class Farm:
         tracestate: str | None = None,
         **parameters: object,
     ) -> Job:
-        """Publish a chat (`messages`), a completion (`prompt`), a score (with `choices`) or an embed job (`input`).
+        """Publish a chat (`messages`), a completion (`prompt`), a score (with `choices`), an embed job (`input`) or
+        a rerank job (`query` and `documents`).
 
         Returns once the job is accepted, and so certain to get a result. Submitting the same `run` and `id` again
         is safe: it gives the same result and no second bill. Raises InvalidJob for a job that could never run.
         Without a `traceparent`, the job joins the current OpenTelemetry span's trace, or else that of TRACEPARENT.
         """
-        if (messages is not None) + (prompt is not None) + (input is not None) != 1:
-            raise InvalidJob("A job needs either `messages` or `prompt`, or `input` to embed.")
+        reranks = query is not None or documents is not None
+        if (messages is not None) + (prompt is not None) + (input is not None) + reranks != 1:
+            raise InvalidJob(
+                "A job needs either `messages` or `prompt`, or `input` to embed, or `query` and `documents` to rerank."
+            )
         kind = "score" if choices is not None else "completion" if messages is None else "chat"
-        kind = kind if input is None else "embed"
+        kind = "rerank" if reranks else kind if input is None else "embed"
         fields = {"messages": messages, "prompt": prompt, "choices": choices, "input": input, **parameters}
+        if reranks:
+            fields |= {"query": query, "documents": documents}
         # Arrays and their scalars, as a data frame yields them.
         fields = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in fields.items()}
         connection, publisher = self._open()

@@ -9,7 +9,7 @@ from jetfarm.protocol.money import Usage
 from jetfarm.protocol.results import Choice, Chunk, Echo, TokenLogprob, ToolCall
 from jetfarm.protocol.subjects import short_hash
 
-ID_PREFIXES = {"chat": "chatcmpl-", "completion": "cmpl-", "embed": "embd-"}
+ID_PREFIXES = {"chat": "chatcmpl-", "completion": "cmpl-", "embed": "embd-", "rerank": "rerank-"}
 
 Json = dict[str, object]
 
@@ -46,6 +46,25 @@ def embeddings_body(model: str, vectors: Sequence[Sequence[float]], usage: Usage
         "object": "list",
         "data": [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(spelled)],
         "model": model,
+        "usage": {"prompt_tokens": usage.prompt_tokens, "total_tokens": usage.total_tokens},
+    }
+
+
+def rerank_body(
+    id: str, model: str, scores: Sequence[float], usage: Usage, top_n: int, documents: Sequence[str]
+) -> Json:
+    """OpenAI has no such response, so this is the one that Cohere, Jina and vLLM share. Ties keep their order.
+
+    A `top_n` of 0 keeps all. Without `documents`, the results have no texts.
+    """
+    best_first = sorted(range(len(scores)), key=lambda index: -scores[index])[: top_n or None]
+    results: list[Json] = [{"index": index, "relevance_score": scores[index]} for index in best_first]
+    if documents:
+        results = [each | {"document": {"text": documents[at]}} for at, each in zip(best_first, results, strict=True)]
+    return {
+        "id": id,
+        "model": model,
+        "results": results,
         "usage": {"prompt_tokens": usage.prompt_tokens, "total_tokens": usage.total_tokens},
     }
 

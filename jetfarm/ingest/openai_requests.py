@@ -5,10 +5,15 @@ from typing import Any, NamedTuple
 
 from jetfarm.errors import InvalidJob
 from jetfarm.protocol import jobs, limits
-from jetfarm.protocol.bodies import Body, Generation
+from jetfarm.protocol.bodies import Body, Generation, RerankBody, sort_of
 from jetfarm.protocol.subjects import check_name, short_hash
 
-KINDS = {"/v1/chat/completions": "chat", "/v1/completions": "completion", "/v1/embeddings": "embed"}
+KINDS = {
+    "/v1/chat/completions": "chat",
+    "/v1/completions": "completion",
+    "/v1/embeddings": "embed",
+    "/v1/rerank": "rerank",
+}
 PRIORITY_OF_TIER = {
     "auto": None,
     "priority": "interactive",
@@ -32,6 +37,7 @@ _IDLE: dict[str, dict[str, tuple[object, ...]]] = {
     },
     "completion": {"suffix": ("",), "stop": ("",)},
     "embed": {"stream": (False,)},
+    "rerank": {"stream": (False,), "rank_fields": (["text"],)},
 }
 _FIELD = re.compile(r"Unsupported parameter `([^`]+)`|missing required field `([^`]+)`")
 _PATH = re.compile(r"at `(?:key` in `)?body\.([^`]+)`")
@@ -50,6 +56,13 @@ class Part(NamedTuple):
     encoded: bytes
 
 
+class Listing(NamedTuple):
+    """What a rerank's response shows of its job's scores."""
+
+    top_n: int = 0  # 0 shows all
+    return_documents: bool = False
+
+
 class Asked(NamedTuple):
     model: str
     kind: str
@@ -60,12 +73,18 @@ class Asked(NamedTuple):
     base64: bool
     background: bool
     session: str
+    listing: Listing = Listing()
 
     @property
     def choices(self) -> int:
         """Of each part."""
         body = self.parts[0].body
         return body.n if isinstance(body, Generation) else 1
+
+    @property
+    def returned_documents(self) -> list[str]:
+        body = self.parts[0].body
+        return body.documents if isinstance(body, RerankBody) and self.listing.return_documents else []
 
 
 def translate(kind: str, request: object) -> Asked:
@@ -76,8 +95,9 @@ def translate(kind: str, request: object) -> Asked:
     model = _name(fields, "model", limits.MODEL_BYTES)
     tier = _one_of(fields, "service_tier", tuple(PRIORITY_OF_TIER))
     background = _flag(fields, "background")
-    stream = kind != "embed" and _flag(fields, "stream")
-    include_usage = kind != "embed" and _includes_usage(fields.pop("stream_options", None), stream=stream)
+    generates = sort_of(kind) == "generate"
+    stream = generates and _flag(fields, "stream")
+    include_usage = generates and _includes_usage(fields.pop("stream_options", None), stream=stream)
     base64 = kind == "embed" and _one_of(fields, "encoding_format", ("float", "base64")) == "base64"
     if not isinstance(cache_key := fields.pop("prompt_cache_key", ""), str):
         raise BadRequest("prompt_cache_key", "`prompt_cache_key` must be text.")
@@ -92,9 +112,35 @@ def translate(kind: str, request: object) -> Asked:
     if kind == "chat" and isinstance(fields.get("messages"), list):
         fields["messages"] = [_as_sent(message) for message in fields["messages"]]
     if fields.get("stream") is not None:
-        raise BadRequest("stream", "Unsupported parameter `stream`: embeddings come at once.")
-    parts = _parts(kind, fields)
-    return Asked(model, kind, parts, PRIORITY_OF_TIER[tier], stream, include_usage, base64, background, session)
+        what = "embeddings" if kind == "embed" else "scores"
+        raise BadRequest("stream", f"Unsupported parameter `stream`: {what} come at once.")
+    listing = take_listing(fields) if kind == "rerank" else Listing()
+    if background and listing.return_documents:
+        message = "`return_documents` cannot be kept with `background`, since a finished job has only its scores."
+        raise BadRequest("return_documents", f"{message} Look each document up by its result's index.")
+    parts, priority = _parts(kind, fields), PRIORITY_OF_TIER[tier]
+    return Asked(model, kind, parts, priority, stream, include_usage, base64, background, session, listing)
+
+
+def take_listing(fields: dict[str, Any]) -> Listing:
+    """Makes a rerank request's fields, which hold no null, those of its job. Raises BadRequest."""
+    if type(top_n := fields.pop("top_n", 0)) is not int or top_n < 0:
+        raise BadRequest("top_n", "`top_n` must be a whole number, and not negative.")
+    if isinstance(documents := fields.get("documents"), list) and len(documents) <= limits.RERANK_DOCUMENTS:
+        fields["documents"] = [_text_of(each, f"documents[{index}]") for index, each in enumerate(documents)]
+    return Listing(min(top_n, limits.RERANK_DOCUMENTS), _flag(fields, "return_documents"))
+
+
+def _text_of(document: object, place: str) -> str:
+    if isinstance(document, dict):
+        for name, value in document.items():
+            if name != "text" and value is not None:
+                path = f"{place}.{name[:80]}"
+                raise BadRequest(path, f"Unsupported parameter `{path}`: the model reads only a document's `text`.")
+        document = document.get("text")
+    if not isinstance(document, str):
+        raise BadRequest(place, f"`{place}` must be text, or an object with `text`.")
+    return document
 
 
 def _name(fields: dict[str, Any], name: str, most_bytes: int) -> str:

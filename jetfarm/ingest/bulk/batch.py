@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import msgspec
 
@@ -10,15 +11,15 @@ from jetfarm.errors import BadInput
 from jetfarm.ingest.bulk.answers import Outcome
 from jetfarm.ingest.bulk.planned import Order
 from jetfarm.ingest.bulk.shapes import APART, utf8
-from jetfarm.ingest.openai import embeddings_body, response_body, response_id
+from jetfarm.ingest.openai import embeddings_body, rerank_body, response_body, response_id
+from jetfarm.ingest.openai_requests import KINDS, Listing, take_listing
 from jetfarm.ingest.tables import cells
 from jetfarm.ingest.tables.rows import NewColumn, Row, Table
 from jetfarm.protocol import jobs, limits
-from jetfarm.protocol.bodies import Body, EmbedBody, Generation, prompt_of
+from jetfarm.protocol.bodies import Body, EmbedBody, Generation, RerankBody, prompt_of
 from jetfarm.protocol.results import Error
 from jetfarm.protocol.subjects import check_name, short_hash
 
-KINDS = {"/v1/chat/completions": "chat", "/v1/completions": "completion", "/v1/embeddings": "embed"}
 MOST_CUSTOM_ID_CHARS = 4096
 LINES_LOOKED_AT = 1000
 
@@ -62,6 +63,7 @@ class BatchFile:
     """The defaults serve the lines that lack their own.
 
     A question is the model, the prompt to sort by, the kind, whether it samples, and the canonical body.
+    A rerank shares no prefix, and has its `Listing` in the prompt's place.
     """
 
     model_name: str | None = None
@@ -83,7 +85,11 @@ class BatchFile:
             raise BadInput(f"`url` must be one of: {', '.join(KINDS)}.")
         if not isinstance(model := fields.pop("model", None) or self.model_name, str):
             raise BadInput("The body names no model. Add `model` to it, or pass --model.")
-        if KINDS[url] != "embed":
+        listing = Listing()
+        if KINDS[url] == "rerank":
+            fields = {name: value for name, value in fields.items() if value is not None}
+            listing = take_listing(fields)
+        elif KINDS[url] != "embed":
             max_tokens = None if "max_completion_tokens" in fields else self.max_tokens
             fields = {"max_tokens": max_tokens, "temperature": self.temperature} | fields
         elif fields.get("encoding_format") == "float":
@@ -91,7 +97,7 @@ class BatchFile:
         # Checked against its own kind here, so that a field such as `priority` is refused and not obeyed.
         body, encoded = jobs.checked_body("", KINDS[url], fields)
         sampled = isinstance(body, Generation) and body.temperature > 0
-        parts = (check_name("model", model, limits.MODEL_BYTES), _prompt(body), KINDS[url], "s" * sampled)
+        parts = (check_name("model", model, limits.MODEL_BYTES), _prompt(body, listing), KINDS[url], "s" * sampled)
         return utf8(parts) + APART + encoded
 
     def model(self, question: bytes) -> str:
@@ -121,9 +127,13 @@ class BatchFile:
         answer = outcome.answer
         if isinstance(answer, Error):
             return None, {"code": answer.code, "message": answer.message}
-        model, _, kind, _ = (part.decode() for part in question.split(APART, 4)[:4])
+        model, prompt, kind, _ = (part.decode() for part in question.split(APART, 4)[:4])
         if kind == "embed":
             body = embeddings_body(model, [answer.vector(each) for each in range(len(answer.vectors))], outcome.usage)
+        elif kind == "rerank":
+            top_n, returns = map(int, prompt.split())
+            documents = cast(list[str], self.order(question).fields["documents"]) if returns else []
+            body = rerank_body(response_id(kind, job), model, answer.scores, outcome.usage, top_n, documents)
         else:
             body = response_body(kind, response_id(kind, job), model, answer.at, answer.choices, outcome.usage)
         return {"status_code": 200, "request_id": job, "body": body}, None
@@ -136,7 +146,9 @@ def _value(row: Row, field: str) -> object:
         raise BadInput(f"`{field}` holds {error}.") from None
 
 
-def _prompt(body: Body) -> str:
+def _prompt(body: Body, listing: Listing) -> str:
+    if isinstance(body, RerankBody):
+        return f"{listing.top_n} {listing.return_documents:d}"
     prompt = "" if isinstance(body, EmbedBody) else prompt_of(body)
     if isinstance(prompt, tuple):
         return "\0".join(message.text for message in prompt)

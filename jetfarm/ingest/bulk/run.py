@@ -274,7 +274,8 @@ class BulkRun:
         """Such jobs would wait for ever, and keep their model awake."""
         for order, place, *_ in self._first:
             if order.model in abouts and abouts[order.model].is_wrong_sort(order.kind):
-                wanted = "an embedding model" if order.kind == "embed" else "a model that generates text"
+                models = {"embed": "an embedding model", "rerank": "a cross-encoder"}
+                wanted = models.get(order.kind, "a model that generates text")
                 raise BadInput(f"{place}: no worker of {order.model!r} offers {order.kind} jobs. Name {wanted}.")
 
     async def _catch_up(self, line: Line) -> None:

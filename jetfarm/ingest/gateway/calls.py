@@ -47,6 +47,7 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     choices: int = 1  # of each part
     include_usage: bool = False
     base64: bool = False
+    top_n: int = 0
 
 
 class Call:
@@ -120,12 +121,15 @@ class Call:
             for wait in waits:
                 wait.cancel()
 
-    def body(self, ended: Sequence[Result]) -> openai.Json:
-        return body_of(self.id, self.receipt, ended)
+    def body(self, ended: Sequence[Result], documents: Sequence[str] = ()) -> openai.Json:
+        return body_of(self.id, self.receipt, ended, documents)
 
 
-def body_of(id: str, receipt: Receipt, ended: Sequence[Result]) -> openai.Json:
+def body_of(id: str, receipt: Receipt, ended: Sequence[Result], documents: Sequence[str] = ()) -> openai.Json:
+    """`documents` are those that a rerank is to return, which only its request holds."""
     usage = total_usage(ended)
+    if receipt.kind == "rerank":
+        return openai.rerank_body(id, receipt.model, ended[0].scores or [], usage, receipt.top_n, documents)
     if receipt.kind == "embed":
         vectors = ended[0].embeddings or []
         return openai.embeddings_body(receipt.model, vectors, usage, as_base64=receipt.base64)
@@ -182,7 +186,8 @@ async def start(
         raise Refusal(400, "invalid_value", message, param="prompt")
     name = secrets.token_hex(16) if idempotency_key is None else name_of(caller.tenant, idempotency_key)
     digests = [jobs.digest(asked.model, asked.kind, part.encoded) for part in asked.parts]
-    digest = short_hash(*digests, str((asked.include_usage, asked.base64))) if durable else ""
+    shown = tuple(asked.listing) if asked.kind == "rerank" else (asked.include_usage, asked.base64)
+    digest = short_hash(*digests, str(shown)) if durable else ""
     if idempotency_key is not None and (earlier := await find(services, caller.tenant, name)):
         return await _again(services, earlier, asked, digest, trace)
     priority, overload = await services.lookout.priority_for(asked, caller, services.config)
@@ -197,6 +202,7 @@ async def start(
         choices=asked.choices,
         include_usage=asked.include_usage,
         base64=asked.base64,
+        top_n=asked.listing.top_n,
     )
     call = Call(services, caller.tenant, name, receipt, durable=durable)
     call.take_room()

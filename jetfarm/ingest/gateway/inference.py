@@ -16,6 +16,7 @@ from jetfarm.ingest.gateway.services import services_of
 from jetfarm.ingest.gateway.waiting import Awaited, EventStream, with_the_broker
 from jetfarm.ingest.openai_requests import BadRequest, translate
 from jetfarm.protocol import traces
+from jetfarm.protocol.bodies import sort_of
 
 _CALL_ID = re.compile(rf"(?:{'|'.join(openai.ID_PREFIXES.values())})([0-9a-f]{{32}})")
 
@@ -35,6 +36,11 @@ async def create_completion(request: Request) -> Response:
 @router.post("/embeddings")
 async def create_embedding(request: Request) -> Response:
     return await _infer(request, "embed")
+
+
+@router.post("/rerank")
+async def create_rerank(request: Request) -> Response:
+    return await _infer(request, "rerank")
 
 
 async def _infer(request: Request, kind: str) -> Response:
@@ -58,8 +64,10 @@ async def _infer(request: Request, kind: str) -> Response:
         call.close()
         return json_response(await _state(call), 202, call.headers | {"location": f"/v1/jobs/{call.id}"})
 
+    documents = asked.returned_documents
+
     async def content() -> object:
-        return call.body(await call.results())
+        return call.body(await call.results(), documents)
 
     return Awaited(content, call.headers, call.close)
 
@@ -109,7 +117,8 @@ async def retrieve_job(request: Request, job_id: str) -> Response:
 @router.get("/jobs/{job_id}/events")
 async def stream_job(request: Request, job_id: str) -> Response:
     call = await _found(request, job_id)
-    if call.receipt.kind == "embed" or call.receipt.parts * call.receipt.choices > calls.MOST_DURABLE_CHOICES:
+    receipt = call.receipt
+    if sort_of(receipt.kind) != "generate" or receipt.parts * receipt.choices > calls.MOST_DURABLE_CHOICES:
         raise Refusal(400, "not_streamable", f"This job has no stream. Fetch it from /v1/jobs/{call.id}.")
     return _stream(call, request.headers.get("last-event-id"))
 

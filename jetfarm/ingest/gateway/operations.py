@@ -56,6 +56,7 @@ OPERATIONS = {
         "createCompletion", "Continue prompts", shapes.CompletionRequest, shapes.Completion, shapes.CompletionChunk
     ),
     "POST /v1/embeddings": _inference("createEmbedding", "Embed texts", shapes.EmbeddingRequest, shapes.EmbeddingList),
+    "POST /v1/rerank": _inference("createRerank", "Rank documents for a query", shapes.RerankRequest, shapes.Ranking),
     "GET /v1/jobs/{job_id}": Operation("retrieveJob", "Fetch a job that outlasts its request", shapes.Job),
     "GET /v1/jobs/{job_id}/events": Operation(
         "streamJob",

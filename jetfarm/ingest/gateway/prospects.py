@@ -7,7 +7,7 @@ from jetfarm.ingest.openai_requests import Asked
 from jetfarm.protocol.features import features_of
 from jetfarm.protocol.fleet import Fleet, Lease
 
-_ROUTES = {"chat": "chat completions", "completion": "completions", "embed": "embeddings"}
+_ROUTES = {"chat": "chat completions", "completion": "completions", "embed": "embeddings", "rerank": "reranking"}
 # The features that are not named after the parameter which asks for them.
 _PARAMETERS = {"high_temperature": "temperature", "message_names": "messages", "late_system": "messages"}
 

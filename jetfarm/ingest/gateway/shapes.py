@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from jetfarm.ingest.openai_requests import MOST_PROMPTS
 from jetfarm.protocol import limits
-from jetfarm.protocol.bodies import ChatBody, CompletionBody, Count, EmbedBody, Note, Positive
+from jetfarm.protocol.bodies import ChatBody, CompletionBody, Count, EmbedBody, Note, Positive, RerankBody
 from jetfarm.protocol.tools import EarlierCall
 
 ModelName = Annotated[str, Meta(min_length=1, max_length=limits.MODEL_BYTES)]
@@ -59,6 +59,23 @@ class CompletionRequest(CompletionBody, frozen=True, kw_only=True):
 class EmbeddingRequest(EmbedBody, frozen=True, kw_only=True):
     model: ModelName
     encoding_format: Literal["float", "base64"] = "float"
+    service_tier: AskedTier = "auto"
+    background: bool = False
+    prompt_cache_key: str | None = None
+    safety_identifier: Note | None = None
+
+
+class Document(Struct, forbid_unknown_fields=True):
+    text: str
+
+
+class RerankRequest(RerankBody, frozen=True, kw_only=True):
+    model: ModelName
+    documents: Annotated[  # type: ignore[assignment]
+        list[str | Document], Meta(min_length=1, max_length=limits.RERANK_DOCUMENTS)
+    ]
+    top_n: Annotated[int, Meta(ge=0, description="Only so many of the best are listed; 0 lists all.")] = 0
+    return_documents: Annotated[bool, Meta(description="Not with `background`.")] = False
     service_tier: AskedTier = "auto"
     background: bool = False
     prompt_cache_key: str | None = None
@@ -198,6 +215,19 @@ class EmbeddingList(Struct):
     object: Literal["list"]
     data: list[Embedding]
     model: str
+    usage: EmbeddingUsage
+
+
+class Ranked(Struct):
+    index: Annotated[int, Meta(description="Its place among the request's documents.")]
+    relevance_score: float
+    document: Annotated[Document | None, Meta(description="Only with `return_documents`.")] = None
+
+
+class Ranking(Struct):
+    id: str
+    model: str
+    results: Annotated[list[Ranked], Meta(description="The best first.")]
     usage: EmbeddingUsage
 
 

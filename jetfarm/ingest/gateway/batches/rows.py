@@ -35,6 +35,7 @@ class Row:
     receipt: calls.Receipt | None = None  # None for a row that makes no job
     session: str = ""
     bodies: list[bytes] = field(default_factory=list)  # one for each job
+    documents: list[str] = field(default_factory=list)  # that a rerank is to return
     results: dict[int, Result] = field(default_factory=dict)
 
     def job_id(self, part: int) -> str:
@@ -83,8 +84,10 @@ class Rows:
             created_s=made_s(self._batch.id),
             choices=asked.choices,
             base64=asked.base64,
+            top_n=asked.listing.top_n,
         )
         row.session, row.bodies = asked.session, [part.encoded for part in asked.parts]
+        row.documents = asked.returned_documents
         self.waiting[row.line] = row
         self._count(row, 1)
         return row
@@ -105,7 +108,7 @@ class Rows:
 
     def _count(self, row: Row, sign: int) -> None:
         self.waiting_jobs += sign * len(row.bodies)
-        self.waiting_bytes += sign * (sum(map(len, row.bodies)) + len(row.custom_id))
+        self.waiting_bytes += sign * (sum(map(len, (*row.bodies, *row.documents))) + len(row.custom_id))
 
     def hear(self, result: Result, stopped: Error | None) -> None:
         """`stopped` is why the batch is ending early, if it is. A result of no waiting row is passed over."""
@@ -120,7 +123,7 @@ class Rows:
         if not (failed := next((each for each in ended if each.status != "ok"), None)):
             id = openai.response_id(self._kind, self._name(row))
             receipt = replace(row.receipt, created_s=result.finished_ns // 10**9)
-            self._end(row, self._response(row, 200, calls.body_of(id, receipt, ended)), None)
+            self._end(row, self._response(row, 200, calls.body_of(id, receipt, ended, row.documents)), None)
         elif failed.status == "cancelled" or not failed.error:
             self._stop(row, stopped or CANCELLED)
         elif failed.error.code == "deadline_exceeded":
