@@ -10,7 +10,7 @@ SENTENCE_TRANSFORMERS := .venv/sentence-transformers/.installed
 LM_EVAL := .venv/lm-eval/.installed
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py) $(shell find jetfarm -name '*.[ch]')
 
-.PHONY: help demo test test-vllm lint bench bench-vllm bench-gpu bench-embed bench-latency bench-schema bench-load bench-metrics bench-gateway bench-bulk bench-fleet bench-scale chaos setup
+.PHONY: help demo test test-setup test-vllm lint bench bench-vllm bench-gpu bench-embed bench-latency bench-split bench-schema bench-load bench-metrics bench-gateway bench-bulk bench-fleet bench-scale chaos setup
 
 help:
 	@echo 'make demo           run a real model through a whole farm, and show the bill'
@@ -22,6 +22,7 @@ help:
 	@echo 'make bench-gpu      time the torch engine on a GPU against transformers, and vLLM if it is installed'
 	@echo 'make bench-embed    time `jetfarm embed` against sentence-transformers'
 	@echo 'make bench-latency  time interactive jobs behind a bulk backlog'
+	@echo 'make bench-split    time live streams beside long prompts, with prefill split from decode and not'
 	@echo 'make bench-schema   time the same prompts with a JSON schema and without'
 	@echo 'make bench-load     measure the overhead, memory and fairness of the farm itself'
 	@echo 'make bench-metrics  measure what recording and scraping metrics cost the farm'
@@ -35,9 +36,11 @@ help:
 demo: setup
 	$(BIN)/python examples/demo.py
 
-# Three at a time, since many tests spend theirs waiting for a lease or an outage to pass.
-test: setup $(TRITON) $(SENTENCE_TRANSFORMERS) $(LM_EVAL)
-	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
+# Five files at a time, since many tests spend theirs waiting for a lease or an outage to pass.
+test: test-setup
+	$(BIN)/python -m pytest -n 5 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-setup: setup $(TRITON) $(SENTENCE_TRANSFORMERS) $(LM_EVAL)
 
 # In one process, so that the tests share their engines. Each takes long to start.
 test-vllm: setup
@@ -68,6 +71,9 @@ bench-embed: setup $(SENTENCE_TRANSFORMERS)
 
 bench-latency: setup
 	$(BIN)/python -m benchmarks.interactive $(ARGS)
+
+bench-split: setup
+	$(BIN)/python -m benchmarks.split $(ARGS)
 
 bench-schema: setup
 	$(BIN)/python -m benchmarks.schema $(ARGS)

@@ -8,10 +8,15 @@ from tests.servers import NatsServer
 
 pytest_plugins = ["tests.postgres"]
 
+# Engines share the cores here, and a thread that spins for its partner keeps that very partner from running.
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+
+SLOW_FIRST = ("faults/test_services", "cli/test_launcher", "faults/", "cli/", "simulation/", "dispatcher/", "db/")
+
 
 def pytest_collection_modifyitems(items):
-    """The three-minute outage goes first, so that the other tests run beside it."""
-    items.sort(key=lambda item: "three_minutes" not in item.name)
+    """Each file goes whole to the next free process, so a long one must not start last."""
+    items.sort(key=lambda item: [not item.nodeid.startswith(f"tests/{start}") for start in SLOW_FIRST])
 
 
 @pytest.fixture(autouse=True, scope="session")
