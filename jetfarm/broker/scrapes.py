@@ -67,5 +67,5 @@ def _is_everyone(answers: Sequence[list[Sample]]) -> bool:
         return (sample for samples in answers for sample in samples if sample.name == name)
 
     roles = [sample.labels.get("role") for sample in named("ready")]
-    leased = sum(sample.value for sample in named("workers"))
+    leased = sum(sample.value for name in ("workers", "prefill_workers") for sample in named(name))
     return "dispatcher" in roles and "ledger" in roles and roles.count("worker") >= leased

@@ -72,6 +72,7 @@ class Autoscaler:
                 del self._workers[worker]
             others = sum(
                 (lease.model, lease.state, lease.origin.provider) == (model, "serving", "")
+                and lease.role != "prefill"
                 and not (lease.host == host and lease.pid in self._pids)
                 for lease in fleet.workers
             )

@@ -5,7 +5,7 @@ import csv
 import io
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import date
 from typing import TYPE_CHECKING, Literal
 
@@ -20,7 +20,7 @@ from jetfarm.cli.extras import require
 from jetfarm.cli.place import Place
 from jetfarm.errors import JetfarmError
 from jetfarm.ingest.tables.delimited_output import guarded
-from jetfarm.protocol.fleet import Lease, Scale
+from jetfarm.protocol.fleet import Lease, Scale, pairing
 from jetfarm.protocol.money import money_text
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ async def status(place: Place, *, as_json: bool) -> None:
     if as_json:
         report = msgspec.to_builtins(seen)
         for lease in (*report["workers"], *report["failures"]):
-            for name in ("held", "ended", "returned", "outgrown"):  # lists of jobs, which a status leaves empty
+            for name in ("held", "awaiting", "ended", "returned", "outgrown"):  # which a status leaves empty
                 del lease[name]
         print(json.dumps(report, indent=2))
         return
@@ -75,10 +75,11 @@ async def status(place: Place, *, as_json: bool) -> None:
     )
     if seen.workers:
         rows = (
-            (w.worker, w.model, w.origin.provider or "-", w.state, w.running, w.jobs, round(w.tokens_per_s))
+            (w.worker, w.model, w.origin.provider or "-", w.role, w.state, w.running, w.jobs, round(w.tokens_per_s))
             for w in seen.workers
         )
-        console.print("", _table(("worker", "model", "provider", "state"), ("running", "done", "tokens/s"), rows))
+        text = ("worker", "model", "provider", "role", "state")
+        console.print("", _table(text, ("running", "done", "tokens/s"), rows))
     if seen.scaling:
         numbers = ("desired", "serving", "backlog tokens", "a worker's tokens/s", "start s")
         console.print("", _table(("model", "scaled by"), numbers, map(_scale_row, seen.scaling)))
@@ -92,10 +93,22 @@ async def status(place: Place, *, as_json: bool) -> None:
     for lease in seen.workers:
         if lease.state == "paused":
             console.print(f"{_named(lease)} is paused: {lease.reason}")
+    for line in unpaired(seen.workers):
+        console.print(line)
     for lease in seen.failures:
         console.print(f"{_named(lease)} stopped: {lease.reason}")
     if seen.config_error:
         console.print(f"The dispatcher keeps its earlier settings: {seen.config_error}")
+
+
+def unpaired(leases: Sequence[Lease]) -> Iterator[str]:
+    """Nothing fails for want of a partner, so without this a split fleet could quietly not be one."""
+    present = {(lease.role, pairing(lease)) for lease in leases if lease.state == "serving"}
+    for lease in leases:
+        if lease.role != "both" and lease.state == "serving":
+            other, outcome = ("decode", "is idle") if lease.role == "prefill" else ("prefill", "computes all prompts")
+            if (other, pairing(lease)) not in present:
+                yield f"{_named(lease)} {outcome}: no {other} worker has its files, engine, dtype and quantisation."
 
 
 def _scale_row(scale: Scale) -> tuple[object, ...]:

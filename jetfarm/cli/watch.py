@@ -70,7 +70,8 @@ def drawn(glance: Glance, console: Console) -> Iterator[RenderableType]:
         yield Text(_safe(f"Waiting: {reason}."), "yellow")
     workers = (
         (
-            *(row.worker, row.model, f"{row.state}: {row.reason}" if row.reason else row.state),
+            row.worker if row.role == "both" else f"{row.worker} ({row.role})",
+            *(row.model, f"{row.state}: {row.reason}" if row.reason else row.state),
             f"{row.slots - max(row.free_slots, 0)}/{row.slots}",
             f"{1 - max(row.free_tokens, 0) / row.kv_tokens:.0%}" if row.kv_tokens else "-",
             round(row.tokens_per_s),

@@ -92,6 +92,7 @@ class DispatcherSettings(_Section, frozen=True):
     window_jobs: Annotated[int, Meta(ge=1, le=100_000)] = 1024
     bulk_floor: Annotated[float, Meta(ge=0, le=0.9)] = 0.1
     wait_limit_s: WaitLimits = WaitLimits()
+    hand_over_tokens: Size = 128  # a decode worker that lacks fewer of a prompt computes them itself
 
 
 class WorkerSettings(_Section, frozen=True):
@@ -173,6 +174,7 @@ class ModelSettings(_Costed, frozen=True, kw_only=True):
     bulk_discount: Annotated[float, Meta(ge=0, le=1)] = 0.0  # the share taken off all three at bulk priority
     source: str | None = None  # the hub name or folder to load, if not the model's own name
     workers: Annotated[int, Meta(ge=0, le=64)] | None = None
+    prefill_workers: Annotated[int, Meta(ge=0, le=64)] = 0  # beside those, which then take the role "decode"
     engine: Literal["torch", "vllm"] | None = None  # torch, if the model is loaded at all
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     device: str = "auto"

@@ -34,6 +34,7 @@ class Entry:
     longest_tokens: int = 0  # the longest context among them
     charge: "Charge | None" = None
     sent_s: float | None = None
+    found: tuple[str, int] | None = None  # the decode worker that it last chose, and its tokens cached there by then
 
     def __post_init__(self) -> None:
         self.urgency = PRIORITIES.index(self.lane.priority)

@@ -64,6 +64,9 @@ class Figures:
         yield from labelled("queue_jobs", waiting, "model", "priority")
         yield from labelled("queue_age_seconds", ages, "model", "priority")
         yield from labelled("workers", workers, "model", "state")
+        prefills = (lease for lease in self._planner.prefills.leases if self._is_leader(lease.model))
+        counts = Counter[tuple[str, ...]]((self._served.label(lease.model), lease.state) for lease in prefills)
+        yield from labelled("prefill_workers", counts, "model", "state")
 
 
 async def farm_samples(connection: Connection, now_ns: int) -> list[Sample]:

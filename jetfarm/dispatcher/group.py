@@ -9,6 +9,7 @@ from jetfarm.dispatcher import routing, tiers
 from jetfarm.dispatcher.aliases import Aliases
 from jetfarm.dispatcher.entry import BULK, INTERACTIVE, STANDARD, Entry
 from jetfarm.dispatcher.pool import Offer, Pool
+from jetfarm.dispatcher.prefills import Prefills
 from jetfarm.dispatcher.seat import Pace, Seat
 from jetfarm.dispatcher.suspects import Suspects
 from jetfarm.dispatcher.window import Window
@@ -20,13 +21,14 @@ MOST_SLOWNESS = 8.0
 
 
 class Group:
-    def __init__(self, config: Config, aliases: Aliases) -> None:
+    def __init__(self, config: Config, aliases: Aliases, prefills: Prefills) -> None:
         self.window = Window(config)
         self.suspects = Suspects()
         self.pools: dict[Offer, Pool] = {}
         self.hungry = False  # a worker has room that none of the waiting jobs can use
         self._config = config
         self._aliases = aliases
+        self._prefills = prefills
         self._routed_for: list[tuple[Pool, int]] = []
         self._dearer_tiers = False
         self._bulk_in_lines = False
@@ -77,7 +79,8 @@ class Group:
         """Bind as many jobs to workers as there is room for."""
         self._follow_pools()
         seats = (seat for pool in self.pools.values() for seat in pool.seats)
-        self.suspects.stage(seats, self.window.urgency, lambda seat, entry: self._send(seat, entry, now_s), now_s)
+        # A suspect gets no prefill worker: it is to crash one worker at most, and be blamed for that.
+        self.suspects.stage(seats, self.window.urgency, lambda seat, entry: self._stage(seat, entry, now_s), now_s)
         if self._bulk_in_lines and self.window.urgency in (INTERACTIVE, STANDARD):
             self._bulk_in_lines = False
             for entry in self._unline(lambda entry: entry.urgency == BULK and not entry.ticket.promoted):
@@ -121,8 +124,9 @@ class Group:
                 elif entry.reach == 1 and entry.ticket.deadline is None and routing.has_short_line(found[0]):
                     seat, fits = found[0], False
             if fits:
-                self._send(seat, entry, now_s)
-                self.window.take(entry, entry.ticket.tokens)
+                if not self._waits_for_prefill(seat, entry):  # else its queue alone sits out the round
+                    self._send(seat, entry, now_s)
+                    self.window.take(entry, entry.ticket.tokens)
                 return True
             if entry.reach == 1:  # it waits for this worker, and the others go on
                 self.window.take(entry, seat.cost(entry)[1])
@@ -132,7 +136,20 @@ class Group:
                 return True
         return False
 
+    def _waits_for_prefill(self, seat: Seat, entry: Entry) -> bool:
+        """As long as it would wait for a cheaper worker. After that, the decoder computes its prompt."""
+        return (
+            seat.lease.role == "decode"
+            and self._prefills.is_worth_a_wait(seat, entry)
+            and self._unix_s < tiers.latest_start(entry, (seat.pool,), self._config.dispatcher.wait_limit_s)
+        )
+
     def _send(self, seat: Seat, entry: Entry, now_s: float) -> None:
+        self._stage(seat, entry, now_s)
+        if seat.lease.role == "decode":
+            self._prefills.bind(seat, entry)
+
+    def _stage(self, seat: Seat, entry: Entry, now_s: float) -> None:
         entry.ticket.price = self._aliases.price(entry.lane.model, seat.lease.model, entry.lane.priority)
         seat.stage(entry, now_s)
 
@@ -144,6 +161,9 @@ class Group:
 
     def _move_line(self, seat: Seat, now_s: float) -> None:
         while seat.line_can_move():
+            if self._waits_for_prefill(seat, seat.line[0]):
+                seat.pool.freed[seat] = None  # to be looked at again, though nothing of its own may change
+                break
             self._send(seat, seat.line.popleft(), now_s)
 
     def _share_lines(self, closed: set[Pool], now_s: float) -> None:
@@ -153,7 +173,7 @@ class Group:
                 while waited_for.line:
                     entry = waited_for.line[-1]
                     seat, fits = routing.vacancy(entry, [each for each in entry.tiers[0] if each not in closed])
-                    if not (seat and fits):
+                    if not (seat and fits) or self._waits_for_prefill(seat, entry):
                         break
                     waited_for.line.pop()
                     pool.touch(waited_for)

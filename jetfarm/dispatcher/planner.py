@@ -10,6 +10,7 @@ from jetfarm.dispatcher.entry import Entry
 from jetfarm.dispatcher.group import Group
 from jetfarm.dispatcher.measure import Size
 from jetfarm.dispatcher.pool import Offer, Pool
+from jetfarm.dispatcher.prefills import Prefills
 from jetfarm.dispatcher.seat import Seat
 from jetfarm.protocol.fleet import Batch, Holdings, Lease, Receipt, Ticket, Unserved
 from jetfarm.protocol.subjects import Lane
@@ -36,7 +37,8 @@ class Planner:
 
     def __init__(self, config: Config, name: str) -> None:
         self.aliases = Aliases(config)
-        self.seats: dict[str, Seat] = {}
+        self.seats: dict[str, Seat] = {}  # of the workers that take jobs
+        self.prefills = Prefills(config.dispatcher)
         self.returned: list[Entry] = []
         self.on_end: Callable[[Entry, int, float], None] = lambda *_: None  # with its tokens and its seconds
         self._config = config
@@ -50,7 +52,7 @@ class Planner:
 
     def configure(self, config: Config) -> None:
         """Jobs that no worker has yet follow the new settings."""
-        self._config, self.aliases = config, Aliases(config)
+        self._config, self.aliases, self.prefills.settings = config, Aliases(config), config.dispatcher
         for entry in self._entries.values():
             entry.rank = None  # it may now fall to another window, which counts from elsewhere
         waiting = [entry for seat in self.seats.values() for entry in self._unstage(seat)]
@@ -139,6 +141,9 @@ class Planner:
                     yield entry, group.lacking(entry)
 
     def hear(self, lease: Lease, now_s: float) -> None:
+        if lease.role == "prefill":
+            self.prefills.hear(lease, now_s)
+            return
         seat = self.seats.get(lease.worker)
         if seat and lease.serial <= seat.lease.serial:
             return
@@ -182,12 +187,13 @@ class Planner:
         lapsed = [seat for seat in self.seats.values() if now_s - seat.heard_s > seat.lease.ttl_s]
         for seat in lapsed:
             self._vacate(seat, crashed=True)
-        return [seat.lease for seat in lapsed]
+        return [seat.lease for seat in lapsed] + self.prefills.expire(now_s)
 
     def excuse(self, now_s: float) -> None:
         """The dispatcher itself could not listen, so silence up to now says nothing of the workers."""
         for seat in self.seats.values():
             seat.heard_s = now_s
+        self.prefills.excuse(now_s)
 
     def tick(self, now_s: float, unix_s: float) -> None:
         """A few times a second: compare the workers' speeds, and see which jobs cannot wait for the cheapest."""
@@ -241,7 +247,9 @@ class Planner:
 
     def _group(self, model: str) -> Group:
         name = self.aliases.group(model)
-        return self._groups.get(name) or self._groups.setdefault(name, Group(self._config, self.aliases))
+        if name not in self._groups:
+            self._groups[name] = Group(self._config, self.aliases, self.prefills)
+        return self._groups[name]
 
     def _due(self) -> Iterator[tuple[Seat, float]]:
         seats = (seat for group in self._groups.values() for pool in group.pools.values() for seat in pool.staging)
@@ -263,6 +271,7 @@ class Planner:
         entries = (seat.land() if landing else []) + seat.unstage()
         if seat.alone in entries:
             seat.alone = None
+        self.prefills.follow(seat)
         return entries
 
     def _requeue(self, entries: list[Entry]) -> None:
@@ -299,6 +308,7 @@ class Planner:
                 self._give_back(entry)
             else:
                 del self._entries[entry.ticket.key]
+        self.prefills.follow(seat)
         if seat.line:
             seat.pool.freed[seat] = None
         seat.pool.touch(seat)
@@ -308,6 +318,7 @@ class Planner:
         seat.reachable = False
         seat.pool.members -= 1
         seat.prefixes.clear()
+        self.prefills.follow(seat, gone=True)
         self._hold(seat, set())
         self._requeue(self._unstage(seat))
         excused = set(seat.lease.returned)

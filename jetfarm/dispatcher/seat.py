@@ -1,5 +1,6 @@
 """One worker as the dispatcher sees it. Policy only: no I/O and no clock."""
 
+import itertools
 from collections import deque
 from typing import TYPE_CHECKING
 
@@ -97,6 +98,22 @@ class Seat:
         measured_s = self.lease.latency_s + LEAST_LATENCY_S * self.slowness
         return measured_s * (1 + self.load + self.urgent_slots / URGENT_CROWD)
 
+    @property
+    def streams(self) -> bool:
+        """Whether someone is waiting for its next tokens."""
+        entries = itertools.chain(self.handed.values(), self.flight, self.staged)
+        return self.urgent_slots > 0 or any(entry.ticket.stream for entry in entries)
+
+    def expects(self, seq: int) -> bool:
+        """Whether the job is staged or in flight."""
+        return seq in self._unleased
+
+    def found_tokens(self, entry: Entry) -> int:
+        """How much of a job's prompt is cached here, apart from what choosing this worker put in `prefixes`."""
+        if entry.found and entry.found[0] == self.lease.worker:
+            return entry.found[1]
+        return self.prefixes.cached_tokens(entry.size.blocks)
+
     def strangers(self) -> list[int]:
         """Jobs that some other dispatcher sent. Without their tickets a lapse cannot return them."""
         return sorted(self.held - self.handed.keys() - self._unleased)
@@ -182,6 +199,8 @@ class Seat:
 
     def _attract(self, entry: Entry, seq: int | None) -> None:
         """Draw later jobs of its prefix or session here."""
+        if self.lease.role == "decode":
+            entry.found = (self.lease.worker, self.found_tokens(entry))
         self.prefixes.remember(entry.size.blocks, seq)
         if entry.session:
             self.pool.note_session(entry.lane.tenant, entry.session, self)

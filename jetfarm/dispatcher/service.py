@@ -93,10 +93,12 @@ class Dispatcher:
     def fleet(self, after: str = "", most: int | None = None) -> Fleet:
         """With its workers in the order of their names."""
         planner = self._planner
-        names = sorted(name for name in planner.seats if name > after)
+        leases = {name: seat.lease for name, seat in planner.seats.items()}
+        leases |= {lease.worker: lease for lease in planner.prefills.leases}
+        names = sorted(name for name in leases if name > after)
         return Fleet(
             dispatchers=self._election.members,
-            workers=[summary(planner.seats[name].lease) for name in names[:most]],
+            workers=[summary(leases[name]) for name in names[:most]],
             failures=list(self._failures),
             results_full=self._results_full,
             aliases=planner.aliases.described(),
@@ -391,7 +393,8 @@ class Dispatcher:
             self._election.expire(now_s)
         for lease in self._planner.expire(now_s):
             self.counts["lapses"] += 1
-            log.warning("The lease of the worker %s lapsed; its jobs go back to the queue.", lease.worker)
+            outcome = "others compute its prompts" if lease.role == "prefill" else "its jobs go back to the queue"
+            log.warning("The lease of the worker %s lapsed; %s.", lease.worker, outcome)
         for feed in self._feeds.values():
             if not self._leads(feed.lane.model) or (not feed.stored and now_s - feed.active_s > IDLE_LANE_S):
                 feed.stop()

@@ -49,7 +49,7 @@ def reaches(entries: Iterable[Entry], limits: WaitLimits, unix_s: float) -> Iter
         for reach, tier in enumerate(entry.tiers, 1):  # noqa: B007
             speed = sum(pool.speed for pool in tier)
             start_s = min(free_s[pool] for pool in tier) + (entry.size.work / speed if speed else 0)
-            if unix_s + start_s + REACTION_S <= _latest_start(entry, tier, limits):
+            if unix_s + start_s + REACTION_S <= latest_start(entry, tier, limits):
                 break
         for pool in entry.tiers[reach - 1]:
             free_s[pool] = max(free_s[pool], start_s)
@@ -73,7 +73,7 @@ def _running_s(entry: Entry, tier: Tier) -> float | None:
     return None if pace is None else pace * entry.size.work
 
 
-def _latest_start(entry: Entry, tier: Tier, limits: WaitLimits) -> float:
+def latest_start(entry: Entry, tier: Tier, limits: WaitLimits) -> float:
     queued_s, deadline = entry.ticket.queued_ns / 1e9, entry.ticket.deadline
     if deadline is None:
         return queued_s + float(getattr(limits, entry.lane.priority))

@@ -22,7 +22,8 @@ CATALOGUE = {
     "unfinished_jobs": Kind("gauge", "Accepted jobs with no result yet."),
     "queue_jobs": Kind("gauge", "Jobs that no worker has yet."),
     "queue_age_seconds": Kind("gauge", "The wait so far of the oldest job that no worker has."),
-    "workers": Kind("gauge", "Workers with a lease: serving, paused or draining."),
+    "workers": Kind("gauge", "Workers with a lease, prefill workers aside: serving, paused or draining."),
+    "prefill_workers": Kind("gauge", "Prefill workers with a lease. Absent while there is none."),
     "desired_workers": Kind("gauge", "The workers that an autoscaler should run."),
     "unbilled_results": Kind("gauge", "Results that no ledger has billed yet."),
     "ledger_lag_seconds": Kind("gauge", "The age of the oldest unbilled result."),
@@ -55,6 +56,11 @@ CATALOGUE = {
     "worker_drafted_tokens_total": Kind("counter", "Tokens drafted by speculation."),
     "worker_accepted_tokens_total": Kind("counter", "Drafted tokens that were kept."),
     "worker_preemptions_total": Kind("counter", "Times that a running job gave way."),
+    "worker_handovers_total": Kind(
+        "counter", "Hand-overs that it asked for: complete, cancelled, refused, mismatched, silent, damaged or failed."
+    ),
+    "worker_handover_tokens_total": Kind("counter", "Prompt tokens whose KV pages it has sent or received."),
+    "worker_handover_bytes_total": Kind("counter", "Their bytes that went through NATS."),
     "worker_cost_total": Kind("counter", "What it has cost, busy or idle."),
     "work_cost_total": Kind("counter", "What the jobs' share of the workers' time has cost."),
     "gpu_busy_ratio": Kind("gauge", "The share of recent time in which the GPU ran a kernel."),

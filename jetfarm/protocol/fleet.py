@@ -11,6 +11,7 @@ from jetfarm.protocol.traces import Trace
 
 LeaseState = Literal["serving", "paused", "draining", "stopped", "failed"]
 Role = Literal["both", "prefill", "decode"]
+Pairing = tuple[str, str, str]
 
 
 class Ticket(msgspec.Struct, kw_only=True):
@@ -176,16 +177,24 @@ class Fleet(msgspec.Struct, frozen=True):
         if tenant in self.unopened:
             return "the tenant's budget waits for a ledger to add up its bills; start one with `jetfarm ledger`"
         models = self.targets.get(model, [model])
-        leases = [lease for lease in self.workers if lease.model in models]
+        everyone = [lease for lease in self.workers if lease.model in models]
+        leases = [lease for lease in everyone if lease.role != "prefill"]
         reason = f"no worker serves the model {' or '.join(map(repr, models))}"
         if any(lease.state == "serving" for lease in leases):
             needs = [each.needs for each in self.unserved if (each.model, each.tenant) == (model, tenant)]
             return f"no worker of {model!r} offers {needs[0]}" if needs else ""
         if paused := [lease for lease in leases if lease.state == "paused"]:
             return f"{reason} for now: {paused[-1].reason}"
-        if failed := [lease for lease in self.failures if lease.model in models]:
+        if failed := [lease for lease in self.failures if lease.model in models and lease.role != "prefill"]:
             return f"{reason}; the last one stopped: {failed[-1].reason}"
+        if len(everyone) > len(leases):
+            return f"{reason}, since prefill workers only compute prompts; start one with `--role decode`"
         return f"{reason}; unless the farm autoscales, start one with `jetfarm worker --model`"
+
+
+def pairing(lease: Lease) -> Pairing:
+    """A prefill worker's pages are of use only to a decode worker for which this is the same."""
+    return lease.model, lease.edition, lease.kv_layout
 
 
 def summary(lease: Lease) -> Lease:

@@ -61,6 +61,7 @@ async def test_the_least_busy_leave_and_none_does_without_a_dispatchers_word():
         idle, busy, loading = machine.follow(9)
         assert machine.follow(None) == [idle, busy, loading]
         assert machine.follow(2, running=[0, 5]) == [idle, busy]
+        assert machine.follow(2, running=[0, 5], others=[lease(host="elsewhere", role="prefill")]) == [idle, busy]
         assert machine.follow(2, running=[0, 5], others=[lease(host="elsewhere")]) == [busy]
         await until(lambda: idle.fate and loading.fate)
         machine.follow(1)

@@ -100,7 +100,8 @@ class Scaler:
         if not model.led and (found := model.scale.desired if model.scale else len(serving)):
             sizer.hold(found, now_s)
             sizer.desired, sizer.active_s = found, now_s
-        speed.observe(leases, settings.tokens_per_s, jobs_wait=demand.queued)
+        prefills = [lease for lease in self._planner.prefills.leases if lease.model == name]
+        speed.observe(leases, settings.tokens_per_s, jobs_wait=demand.queued, prefills=prefills)
         start_s = (settings.start_s if speed.start_s is None else speed.start_s) + settings.provision_s
         supply = Supply(len(serving), speed.tokens_per_s or settings.tokens_per_s, start_s)
         demand.flows = {p: flow for p, each in model.arrivals.items() if (flow := each.flow(now_s, start_s))}

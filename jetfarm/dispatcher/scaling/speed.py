@@ -19,9 +19,16 @@ class Speed:
         self._last: dict[str, tuple[int, float, bool]] = {}  # by worker: its tokens, its busy time, whether full
         self._sums = {True: (0.0, 0.0), False: (0.0, 0.0)}  # tokens and busy time, of full workers and of the others
         self._measured_s = 0.0
+        self._prefilled: dict[str, int] = {}  # by prefill worker
 
-    def observe(self, leases: Sequence[Lease], guess: float, *, jobs_wait: bool) -> None:
+    def observe(
+        self, leases: Sequence[Lease], guess: float, *, jobs_wait: bool, prefills: Sequence[Lease] = ()
+    ) -> None:
+        """What `prefills` compute counts as the busy decode workers' own, since the backlog counts it too."""
         last, self._last = self._last, {}
+        before, self._prefilled = self._prefilled, {lease.worker: lease.prefill_tokens for lease in prefills}
+        handed = sum(tokens - before.get(worker, tokens) for worker, tokens in self._prefilled.items())
+        decoders = {lease.worker for lease in leases if lease.role == "decode" and lease.running}
         for lease in leases:
             tokens, full = lease.prefill_tokens + lease.decode_tokens, _is_full(lease, jobs_wait)
             self._last[lease.worker] = (tokens, lease.busy_s, full)
@@ -30,6 +37,7 @@ class Speed:
                 self.start_s = earlier_s + START_WEIGHT * (lease.start_s - earlier_s)
             tokens_then, busy_then_s, was_full = last.get(lease.worker, (0, 0.0, False))
             sum_tokens, sum_s = self._sums[full and was_full]
+            sum_tokens += handed / len(decoders) if lease.worker in decoders else 0
             self._sums[full and was_full] = (sum_tokens + tokens - tokens_then, sum_s + lease.busy_s - busy_then_s)
         for full, (sum_tokens, sum_s) in list(self._sums.items()):
             if sum_s >= LEAST_SAMPLE_S * max(len(leases), 1) and sum_tokens > 0:

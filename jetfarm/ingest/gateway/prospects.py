@@ -15,7 +15,8 @@ _PARAMETERS = {"high_temperature": "temperature", "message_names": "messages", "
 def serving(fleet: Fleet, name: str) -> list[Lease]:
     """An alias' fallbacks count: the dispatcher spills over to them."""
     models = fleet.targets.get(name, [name])
-    return [lease for lease in fleet.workers if lease.model in models and lease.state == "serving"]
+    leases = (lease for lease in fleet.workers if lease.model in models and lease.role != "prefill")
+    return [lease for lease in leases if lease.state == "serving"]
 
 
 def able(leases: Sequence[Lease], asked: Asked) -> list[Lease]:

@@ -27,6 +27,7 @@ class WorkerRow(msgspec.Struct, frozen=True):
     host: str
     model: str
     provider: str
+    role: str
     state: str
     reason: str
     running: int

@@ -54,7 +54,7 @@ def view(
         span=span,
         notices=list(_notices(past, present, tenant is None, span, now_s)),
         unfinished=sum(queue.jobs for queue in queues) if present else None,
-        serving_workers=sum(lease.state == "serving" for lease in leases) if seen else None,
+        serving_workers=sum(each.state == "serving" and each.role != "prefill" for each in leases) if seen else None,
         queues=shortened("queues", queues) if present else None,
         workers=list(map(_worker, shortened("workers", leases))) if seen else None,
         scaling=[ScaleRow(each.model, each.desired, each.reason) for each in scales[: MOST_ROWS["models"]]],

@@ -121,7 +121,7 @@ function workers(glance) {
   const kv = (row) => row.kv_tokens - Math.max(row.free_tokens, 0);
   return [
     table(glance.workers,
-      ["Worker", "", (row) => [name(row.worker), details(row.model, row.provider || row.host), why(row.reason)]],
+      ["Worker", "", (row) => [name(row.worker), details(row.model, row.provider || row.host, row.role !== "both" && `${row.role} worker`), why(row.reason)]],
       ["Lease", "", (row) => state(row.state)],
       ["Slots", "number", (row) => [`${count(slots(row))} / ${count(row.slots)}`, bar(slots(row), row.slots, "Slots in use")]],
       ["KV", "number", (row) => [`${count((100 * kv(row)) / (row.kv_tokens || 1))}%`, bar(kv(row), row.kv_tokens, "KV cache in use")]],
