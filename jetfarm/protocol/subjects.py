@@ -190,6 +190,9 @@ class Subjects:
     def holdings(self, worker: str) -> str:
         return self.under("holdings", worker)
 
+    def prefill(self, worker: str) -> str:
+        return self.under("prefill", worker)
+
     def bucket_request(self, tenant: str) -> str:
         return self.under("bucket", escape(tenant))
 

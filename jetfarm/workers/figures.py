@@ -1,5 +1,6 @@
 """A worker's metrics. No I/O and no clock."""
 
+from collections import Counter
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from jetfarm.protocol.fleet import Lease, Ticket
 from jetfarm.protocol.money import NANOS, Usage
 from jetfarm.protocol.shifts import Rate
 from jetfarm.workers.engines.interface import Capacity, Output
+from jetfarm.workers.engines.splitting import Piece
 
 COUNTERS = ("jobs", "prefill_tokens", "decode_tokens", "drafted_tokens", "accepted_tokens", "preemptions")
 
@@ -31,8 +33,29 @@ class _Work:
     completion_tokens: int = 0
 
 
+class Traffic:
+    """Hand-overs by outcome, and their tokens and bytes by direction."""
+
+    def __init__(self) -> None:
+        self.outcomes: Counter[str] = Counter()
+        self.tokens: Counter[str] = Counter()
+        self.bytes: Counter[str] = Counter()
+
+    def note(self, direction: str, piece: Piece) -> None:
+        self.tokens[direction] += piece.stop - piece.start
+        self.bytes[direction] += len(piece.data)
+
+    def samples(self, labels: dict[str, str]) -> Iterator[Sample]:
+        for outcome, count in self.outcomes.items():
+            yield Sample("worker_handovers_total", count, labels | {"outcome": outcome})
+        for direction, tokens in self.tokens.items():
+            yield Sample("worker_handover_tokens_total", tokens, labels | {"direction": direction})
+            yield Sample("worker_handover_bytes_total", self.bytes[direction], labels | {"direction": direction})
+
+
 class Figures:
     def __init__(self, model: str, tenants: Container[str]) -> None:
+        self.traffic = Traffic()
         self._model = model
         self._tenants = Names(tenants)
         self._work: dict[str, _Work] = {}
@@ -82,6 +105,7 @@ class Figures:
         }
         for name, value in values.items():
             yield Sample(f"worker_{name}", value, {"model": self._model, "worker": lease.worker})
+        yield from self.traffic.samples({"model": self._model, "worker": lease.worker})
         for tenant, nanos in costs.items():
             yield Sample("work_cost_total", nanos / NANOS, {"model": self._model, "tenant": tenant})
         for histogram in (self._wait, self._first_token, self._token):

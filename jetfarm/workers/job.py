@@ -35,6 +35,8 @@ class HeldJob:
         self.returned = False  # it is to run on another worker
         self.outgrown = False  # because it is too long for this one
         self.tokens = 0  # computed here, once it has ended
+        self.split = False  # its engine may ask for a hand-over
+        self.prefill_s = 0.0  # what a prefill worker has spent on it
         self.watch = Stopwatch(time.time_ns())
         self._connection = connection
         self._worker = worker
@@ -42,6 +44,10 @@ class HeldJob:
         self._chunks: list[Chunk] = []
         self._latest = Output(request_id)
         self._news = asyncio.Event()
+
+    @property
+    def priority(self) -> int:
+        return PRIORITIES.index("standard" if self.ticket.promoted else self.ticket.priority)
 
     def report(self, output: Output) -> None:
         """Take the engine's news. What comes while an append is under way is coalesced into the next."""
@@ -67,9 +73,9 @@ class HeldJob:
             return await custody.end_early(connection, ticket, ELSEWHERE)
         if ticket.roomier and body.truncate and not begun:  # nothing is cut while another worker could take it whole
             body = msgspec.structs.replace(body, truncate=False)
-        priority = PRIORITIES.index("standard" if ticket.promoted else ticket.priority)
         names = ticket.id, ticket.run, ticket.trace and trail.onward(ticket.trace)
-        submit(Request(self.request_id, ticket.tenant, priority, body, token_log is not None, begun, *names))
+        streamed = token_log is not None
+        submit(Request(self.request_id, ticket.tenant, self.priority, body, streamed, begun, *names, self.split))
         if token_log and not begun and isinstance(body, CompletionBody) and body.echo and not await self._echo_fits():
             token_log = None  # so readers take the whole from the result
         with contextlib.suppress(Fenced):
@@ -110,7 +116,7 @@ class HeldJob:
             meter = Meter(
                 first.prompt_tokens,
                 first.cached_tokens,
-                earlier.worker_us + round(output.busy_s * 1e6),
+                earlier.worker_us + round((output.busy_s + self.prefill_s) * 1e6),
                 output.completion_tokens or earlier.completion_tokens,
                 self._source.served_model,
                 self._source.provider,

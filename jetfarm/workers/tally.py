@@ -1,6 +1,7 @@
 """The figures that go into a worker's lease. No I/O and no clock."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from jetfarm.protocol.fleet import Ticket
 from jetfarm.workers.engines.interface import Capacity
@@ -8,6 +9,15 @@ from jetfarm.workers.engines.interface import Capacity
 SPARE_SLOTS = 0.25  # jobs held beyond the engine's slots, so that it never waits for a round trip
 LATENCY_HALF_LIFE_S = 30.0
 LATENCY_SAMPLE_WEIGHT = 0.25
+
+
+class Claim(NamedTuple):
+    """What a prompt takes of a prefill worker."""
+
+    priority: str
+    tokens: int
+    slots: int = 1
+    stream: bool = False
 
 
 class Load:
@@ -20,7 +30,7 @@ class Load:
     def leased_slots(capacity: Capacity) -> int:
         return capacity.slots + int(capacity.slots * SPARE_SLOTS)
 
-    def count(self, ticket: Ticket, sign: int) -> None:
+    def count(self, ticket: Ticket | Claim, sign: int) -> None:
         self.slots += sign * ticket.slots
         self.tokens += sign * ticket.tokens
         self.streams += sign * ticket.stream
@@ -28,7 +38,7 @@ class Load:
             self.urgent_slots += sign * ticket.slots
             self.urgent_tokens += sign * ticket.tokens
 
-    def fits(self, tickets: Sequence[Ticket], capacity: Capacity) -> bool:
+    def fits(self, tickets: Sequence[Ticket | Claim], capacity: Capacity) -> bool:
         urgent = [ticket for ticket in tickets if ticket.priority == "interactive"]
         others = [ticket for ticket in tickets if ticket.priority != "interactive"]
         return all(

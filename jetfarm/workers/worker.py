@@ -10,21 +10,26 @@ import secrets
 import socket
 import time
 from collections import deque
+from collections.abc import AsyncIterator
 
 import msgspec
 
-from jetfarm.broker import consumers, signals
+from jetfarm.broker import consumers, handovers, signals
 from jetfarm.broker.cancels import Cancels
 from jetfarm.broker.connection import Connection
 from jetfarm.config import Config
 from jetfarm.protocol import limits
-from jetfarm.protocol.fleet import Batch, Holdings, Lease, LeaseState, Origin, Receipt, Ticket
+from jetfarm.protocol.fleet import Batch, Holdings, Lease, LeaseState, Origin, Receipt, Role, Ticket
+from jetfarm.protocol.subjects import short_hash
 from jetfarm.protocol.transcript import Meter
 from jetfarm.tasks import Tasks
 from jetfarm.telemetry import trail
-from jetfarm.workers.engines.interface import Capacity, Engine, EngineFailed, Misconfigured, Output, Request
+from jetfarm.workers.engines.interface import Capacity, Engine, EngineFailed, Misconfigured, Missing, Output, Request
+from jetfarm.workers.engines.splitting import splitting
+from jetfarm.workers.fetching import Fetcher
 from jetfarm.workers.figures import Figures
 from jetfarm.workers.job import HeldJob
+from jetfarm.workers.prefilling import Prefiller
 from jetfarm.workers.tally import Departures, Latency, Load
 
 log = logging.getLogger(__name__)
@@ -36,12 +41,15 @@ MOST_ENGINE_ERRORS = 20  # in a row
 LOCAL = Origin()
 
 
-async def announce_failure(connection: Connection, model: str, origin: Origin, reason: str) -> None:
+async def announce_failure(
+    connection: Connection, model: str, origin: Origin, reason: str, role: Role = "both"
+) -> None:
     """Tell the farm why a worker could not start."""
     lease = Lease(
         worker=secrets.token_hex(6),
         model=model,
         origin=origin,
+        role=role,
         serial=1,
         epoch=0,
         state="failed",
@@ -62,7 +70,9 @@ class Worker:
         engine: Engine,
         origin: Origin = LOCAL,
         edition: str = "",
+        role: Role = "both",
     ) -> None:
+        """Raises Misconfigured if the engine cannot take the role."""
         self.name = secrets.token_hex(6)
         self.started = asyncio.Event()
         self.state: LeaseState = "serving"
@@ -92,6 +102,24 @@ class Worker:
         self._latency = Latency()
         self._epoch = self._jobs = self._engine_errors = 0
         self._awake_s = time.monotonic()
+        self._role = role
+        self._kv_layout = ""
+        self._fetcher: Fetcher | None = None
+        self._prefiller: Prefiller | None = None
+        self._awaiting: set[int] = set()  # by JOBS sequence
+        self._fetches: dict[int, asyncio.Task[None]] = {}  # by request
+        if role != "both":
+            self._take_role()
+
+    def _take_role(self) -> None:
+        connection, engine, traffic = self._connection, splitting(self._engine, self._role), self.figures.traffic
+        self._kv_layout = engine.kv_layout()
+        fingerprint = short_hash(self._model, self._edition, self._kv_layout)
+        if self._role == "decode":
+            self._fetcher = Fetcher(connection, self._config.worker, engine, fingerprint, traffic)
+        else:
+            shared = self._load, self._request_ids, self._tasks, self._note_change
+            self._prefiller = Prefiller(connection, engine, fingerprint, traffic, *shared)
 
     async def run(self, stop: asyncio.Event, at_once: asyncio.Event | None = None) -> None:
         """Serve until `stop`, then drain; `at_once` cuts the grace period short. Raises EngineFailed."""
@@ -102,6 +130,7 @@ class Worker:
                 signals.hearing(connection, names.batches(self.name), Batch, self._on_batch),
                 signals.hearing(connection, names.holdings(self.name), list[int], self._on_holdings),
                 signals.noticing(connection, names.roll_call, lambda *_: self._changed.set()),
+                self._answering_decoders(),
             ):
                 self._tasks.spawn(self._start())
                 await stop.wait()
@@ -113,6 +142,18 @@ class Worker:
                 self._departures.note_return(seq, outgrown=False)
             await signals.announce(connection, names.leases, self.lease(str(error)))
             raise
+
+    @contextlib.asynccontextmanager
+    async def _answering_decoders(self) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as stack:
+            if (prefiller := self._prefiller) is not None:
+                stack.callback(prefiller.drop_all)
+                await stack.enter_async_context(handovers.answering(self._connection, self.name, prefiller.on_call))
+            yield
+
+    @property
+    def _running(self) -> int:
+        return len(self._held) + len(self._prefiller or ())
 
     def lease(self, reason: str = "") -> Lease:
         capacity, load = self._engine.capacity(), self._load
@@ -129,7 +170,9 @@ class Worker:
             state=state,
             reason=(reason or capacity.paused)[: limits.ERROR_CHARS],
             origin=self._origin,
+            role=self._role,
             edition=self._edition,
+            kv_layout=self._kv_layout,
             kinds=capacity.kinds,
             features=_in_order(capacity.features),
             context_tokens=capacity.context_tokens,
@@ -140,10 +183,11 @@ class Worker:
             urgent_slots=load.urgent_slots if taking else slots,
             urgent_tokens=load.urgent_tokens,
             held=list(self._held),
+            awaiting=list(self._awaiting),
             ended=ended,
             returned=returned,
             outgrown=outgrown,
-            running=len(self._held),
+            running=self._running,
             latency_s=self._latency.seconds(time.monotonic()),
             tokens_per_s=(capacity.prefill_tokens + capacity.decode_tokens) / (capacity.busy_s or 1),
             start_s=self.start_s,
@@ -176,7 +220,9 @@ class Worker:
     async def _drain(self, at_once: asyncio.Event) -> None:
         self.state = "draining"
         self._changed.set()
-        if self._held:
+        if self._prefiller is not None:
+            self._prefiller.taking = False
+        if self._running:
             self._emptied.clear()
             waits = [self._tasks.spawn(_until(event)) for event in (self._emptied, at_once)]
             await asyncio.wait(waits, timeout=self._config.worker.drain_s, return_when=asyncio.FIRST_COMPLETED)
@@ -210,6 +256,9 @@ class Worker:
         source = Meter(served_model=self._model, provider=self._origin.provider, edition=self._edition)
         for ticket in tickets:
             job = HeldJob(self._connection, self.name, source, ticket, next(self._request_ids))
+            if ticket.prefill and self._fetcher:
+                job.split = True
+                self._awaiting.add(ticket.seq)
             self._held[ticket.seq] = (job, self._tasks.spawn(self._see_through(job)))
             self._by_request[job.request_id] = job
             self._load.count(ticket, 1)
@@ -232,9 +281,13 @@ class Worker:
             return
         del self._held[job.ticket.seq]
         self._load.count(job.ticket, -1)
+        self._awaiting.discard(job.ticket.seq)
         self._abort(job)
+        self._note_change()
+
+    def _note_change(self) -> None:
         self._changed.set()
-        if not self._held:
+        if not self._running:
             self._emptied.set()
 
     def _submit(self, request: Request) -> None:
@@ -288,13 +341,34 @@ class Worker:
             self._drop_if_lapsed()
             now_s, now_ns = time.monotonic(), time.time_ns()
             for output in outputs:
+                if output.missing:
+                    self._fetch(output.request_id, output.missing)
+                    continue
                 self._latency.stop(output.request_id, now_s, counts=bool(output.chunks) and not output.aborted)
                 if output.done:
                     self._in_engine.discard(output.request_id)
                     self._watch_errors(output)
+                    if fetch := self._fetches.pop(output.request_id, None):
+                        fetch.cancel()
                 if job := self._by_request.get(output.request_id):
+                    if job.split:
+                        self._stop_awaiting(job)
                     job.report(output)
                     self.figures.note_output(job.ticket, job.watch, output, now_ns)
+
+    def _fetch(self, request_id: int, missing: Missing) -> None:
+        job = self._by_request.get(request_id)
+        if job and self._fetcher and missing.tokens:
+            work = self._fetcher.fetch(job, missing, lambda: self._stop_awaiting(job))
+            self._fetches[request_id] = self._tasks.spawn(work)
+        elif job:
+            self._stop_awaiting(job)
+
+    def _stop_awaiting(self, job: HeldJob) -> None:
+        self._fetches.pop(job.request_id, None)
+        if job.request_id in self._by_request and job.ticket.seq in self._awaiting:
+            self._awaiting.remove(job.ticket.seq)
+            self._changed.set()
 
     def _watch_errors(self, output: Output) -> None:
         if output.error is None and not (output.aborted or output.returned):
@@ -327,7 +401,11 @@ class Worker:
             if offer != (offer := (capacity.slots, capacity.paused)):
                 self._changed.set()
             latest = capacity.steps + self._jobs  # refusing a job takes no step
-            stalled_s = stalled_s + TICK_S if latest == steps and self._in_engine else 0.0
+            owed = bool(self._in_engine) and not self._fetches  # a job may wait behind another's hand-over
+            if (prefiller := self._prefiller) is not None:
+                prefiller.age(TICK_S, self._config.worker.lease_s)
+                latest, owed = latest + prefiller.pieces, owed or prefiller.waits_for_engine
+            stalled_s = stalled_s + TICK_S if latest == steps and owed else 0.0
             steps = latest
             if stalled_s >= self._config.worker.stall_s:
                 raise EngineFailed(

@@ -132,7 +132,9 @@ async def test_one_port_or_many_tell_the_same_count_nothing_twice_and_tell_tenan
                 assert (family.type, role in ("all", sample.labels["process"].partition("-")[0])) == (kind, True)
                 labels[name] = sample.labels.keys() - {"process", "le"}
                 assert labels[name] == set(re.findall(r"\w+", listed))
-        assert {name for name in DOCUMENTED.keys() - labels.keys() if "_gpu_" not in name} == set()
+        assert {
+            name for name in DOCUMENTED.keys() - labels.keys() if not re.search("_gpu_|handover|prefill_workers", name)
+        } == set()
 
         # With no ledger the lag grows.
         farm.ledger.kill()

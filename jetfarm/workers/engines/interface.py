@@ -54,7 +54,10 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Missing:
-    """What a decoder asks of a prefill worker. Its request waits for `proceed` or `abort`."""
+    """What a decoder asks of a prefill worker. Its request waits for `proceed` or `abort`.
+
+    One with no tokens only says that nothing will be asked, and its request does not wait.
+    """
 
     tokens: Sequence[int]  # from the prompt's start to the last one whose keys and values are wanted
     held: int = 0  # how many of them the decoder has, which are not sent

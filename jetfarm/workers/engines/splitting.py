@@ -16,7 +16,7 @@ from typing import Protocol, runtime_checkable
 from jetfarm.errors import JetfarmError
 from jetfarm.workers.engines.interface import Engine, Misconfigured, Missing
 
-PIECE_BYTES = 64 << 20  # the most in one piece. Aim for 1 MiB: the decoder's streams wait while one is stored.
+PIECE_BYTES = 64 << 20  # the most in one piece. Aim for a few MiB: both workers hold several.
 
 
 class HandOverFailed(JetfarmError):
@@ -37,7 +37,8 @@ class Piece:
 
     start: int
     stop: int
-    data: bytes | bytearray | memoryview
+    data: bytes | bytearray | memoryview  # a view must be flat, and of bytes
+    busy_s: float = 0.0  # the prompt's share of the prefill engine's busy time so far
 
 
 @runtime_checkable

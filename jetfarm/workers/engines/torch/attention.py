@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from jetfarm.workers.engines.torch.batch import Batch, Ints, ranges
 from jetfarm.workers.engines.torch.memory import lazy_zeros
@@ -38,11 +39,20 @@ class Shape:
 
 
 class Attention(ABC):
+    shape: Shape
     cache: Tensor  # pages are its third axis
 
     def touch(self, pages: slice) -> None:
         """Have the system supply the memory of these pages now, before they hold anything."""
         self.cache[:, :, pages].zero_()
+
+    @abstractmethod
+    def read_pages(self, pages: list[int]) -> memoryview:
+        """Whole pages, in the native kernels' layout on every path. Another thread may call it during a step."""
+
+    @abstractmethod
+    def write_pages(self, pages: list[int], data: bytes | bytearray | memoryview) -> None:
+        """The inverse, likewise, for pages that no step uses."""
 
     @abstractmethod
     def begin(self, batch: Batch) -> None:
@@ -61,9 +71,38 @@ def plugged_attention(
     return paged.attend(module.layer_idx, query, key, value, scaling)[None], None
 
 
-class ReferenceAttention(Attention):
+class PlainPages(Attention):
+    """A cache of [layer, (key, value), page, token, kv head, dim]. csrc/cache.h has the native layout."""
+
+    @torch.inference_mode()
+    def read_pages(self, pages: list[int]) -> memoryview:
+        found = functional.pad(self.cache[:, :, pages], (0, self.shape.padded_dim - self.shape.head_dim))
+        packed = found.new_empty(found.numel())
+        keys, values = self._unpacked(packed, len(pages))
+        keys.copy_(found[:, 0].reshape(keys.shape))
+        values.copy_(found[:, 1].reshape(values.shape))
+        return packed.cpu().view(torch.uint8).numpy().data
+
+    @torch.inference_mode()
+    def write_pages(self, pages: list[int], data: bytes | bytearray | memoryview) -> None:
+        numbers = torch.frombuffer(bytearray(data), dtype=self.cache.dtype).to(self.cache.device)
+        keys, values = self._unpacked(numbers, len(pages))
+        found = torch.stack((keys.flatten(4, 5), values.flatten(2, 3)), dim=1)
+        self.cache[:, :, pages] = found[..., : self.shape.head_dim]
+
+    def _unpacked(self, numbers: Tensor, pages: int) -> tuple[Tensor, Tensor]:
+        """Views in this cache's order. The keys' dims and the values' tokens are two axes: a word, and its parts."""
+        shape, word = self.shape, 4 // numbers.itemsize
+        keys, values = numbers.view(len(shape.windows), shape.kv_heads, pages, 2, -1).unbind(3)
+        return (
+            torch.unflatten(keys, 3, (-1, PAGE_TOKENS, word)).permute(0, 2, 4, 1, 3, 5),
+            torch.unflatten(values, 3, (-1, shape.padded_dim, word)).permute(0, 2, 3, 5, 1, 4),
+        )
+
+
+class ReferenceAttention(PlainPages):
     def __init__(self, shape: Shape, pages: int, dtype: torch.dtype, device: torch.device) -> None:
-        self._shape = shape
+        self.shape = shape
         self._device = device
         size = (len(shape.windows), 2, pages, PAGE_TOKENS, shape.kv_heads, shape.head_dim)
         self.cache = lazy_zeros(size, dtype, device)
@@ -77,7 +116,7 @@ class ReferenceAttention(Attention):
         ]
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        cache, window = self.cache[layer], self._shape.windows[layer]
+        cache, window = self.cache[layer], self.shape.windows[layer]
         # A masked value is multiplied by 0, which does not hide a NaN. So a broken value poisons its key instead.
         broken = ~value.isfinite().all(-1, keepdim=True)
         cache[0].flatten(0, 1)[self._slots] = key.masked_fill(broken, torch.nan)
@@ -88,11 +127,11 @@ class ReferenceAttention(Attention):
         output = torch.empty_like(query, memory_format=torch.contiguous_format)
         for rows, positions, tables in self._groups:
             keys, values = cache[:, tables].flatten(2, 3).float()  # [span, token, kv head, dim]
-            queries = query[rows].float().reshape(*rows.shape, self._shape.kv_heads, -1, self._shape.head_dim)
+            queries = query[rows].float().reshape(*rows.shape, self.shape.kv_heads, -1, self.shape.head_dim)
             age = positions[:, None, None, :, None] - torch.arange(keys.shape[1], device=self._device)
             hidden = (age < 0) | (age >= window) if window else age < 0
             scores = torch.einsum("srhgd,sthd->shgrt", queries * scale, keys)
-            if cap := self._shape.score_cap:
+            if cap := self.shape.score_cap:
                 scores.div_(cap).tanh_().mul_(cap)
             scores.masked_fill_(hidden, -torch.inf)
             output[rows] = torch.einsum("shgrt,sthd->srhgd", scores.softmax(-1), values).flatten(2, 3).to(output.dtype)
@@ -100,7 +139,7 @@ class ReferenceAttention(Attention):
 
     def _group(self, batch: Batch) -> Iterator[tuple[Ints, Ints]]:
         """Rectangles of rows [span, row] with their pages [span, page]: decodes together, longer spans in slices."""
-        shape, most = self._shape, _GROUP_NUMBERS if self._device.type == "cpu" else _GPU_GROUP_NUMBERS
+        shape, most = self.shape, _GROUP_NUMBERS if self._device.type == "cpu" else _GPU_GROUP_NUMBERS
         lengths = (batch.positions[batch.first_rows] + batch.counts - 1) // PAGE_TOKENS + 1
         decodes = np.flatnonzero(batch.counts == 1)
         decodes = decodes[np.argsort(-lengths[decodes])]
@@ -128,6 +167,14 @@ class NativeAttention(Attention):
         self._pages = pages
         size = (len(shape.windows), shape.kv_heads, pages, 2, PAGE_TOKENS * shape.padded_dim)
         self.cache = lazy_zeros(size, kernels.dtype)
+        self._bytes = self.cache.view(torch.uint8).numpy()  # torch would give the copying thread a pool of its own
+
+    def read_pages(self, pages: list[int]) -> memoryview:
+        return self._bytes.take(pages, axis=2).reshape(-1).data
+
+    def write_pages(self, pages: list[int], data: bytes | bytearray | memoryview) -> None:
+        layers, heads, _, *page = self._bytes.shape
+        self._bytes[:, :, pages] = np.frombuffer(data, np.uint8).reshape(layers, heads, len(pages), *page)
 
     def begin(self, batch: Batch) -> None:
         self.batch = batch

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from jetfarm.workers.engines.choices import BROKEN_LOGITS, Logprobs
 from jetfarm.workers.engines.torch.echo import Reading
+from jetfarm.workers.engines.torch.exports import Export, Exports
 from jetfarm.workers.engines.torch.generation import Answer, GenerationJob
+from jetfarm.workers.engines.torch.imports import Imports
 from jetfarm.workers.engines.torch.job import Job, Report
 from jetfarm.workers.engines.torch.lineup import Lineup, Member
 from jetfarm.workers.engines.torch.recitals import Recital, Recitals
@@ -51,6 +53,9 @@ class Core:
         self._lineup = Lineup()
         self._recitals = Recitals(scheduler)
         self._jobs: dict[int, Job] = {}
+        self.imports = Imports(scheduler.pool, self._jobs, self._queue)
+        self.exports = Exports(scheduler.pool)
+        scheduler.reclaim = lambda priority: self.imports.reclaim(priority) or self.exports.reclaim(priority)
         self._guided: set[int] = set()  # of those, the ones with a grammar
         self._ending: dict[int, bool] = {}  # jobs that end with the suspended step, and whether each was aborted
 
@@ -60,10 +65,16 @@ class Core:
         self._jobs[job.id] = job
         if isinstance(job, GenerationJob) and job.grammar:
             self._guided.add(job.id)
+        if job.split:
+            self.imports.add(job)
+        else:
+            self._queue(job)
+        return []
+
+    def _queue(self, job: Job) -> None:
         for sequence in job.sequences:
             self.scheduler.add(sequence)
         self._recitals.add(job)
-        return []
 
     def abort(self, request_id: int) -> list[Report]:
         job = self._jobs.get(request_id)
@@ -138,6 +149,8 @@ class Core:
         news = dict.fromkeys(member.sequence.job for member in lineup.streaming())
         news.update((job, None) for member, _ in events if (job := member.sequence.job).done)
         lineup.advance(seconds / len(batch.tokens))
+        self.imports.advance()
+        self.exports.advance()
         return self._report(news)
 
     def _draft_forced(self, plan: Plan[Sequence], span: Span[Sequence], answer: Answer) -> bool:
@@ -225,6 +238,10 @@ class Core:
         for sequence in job.sequences:
             if self._speculator and isinstance(sequence, Answer):
                 self._speculator.retire(sequence)
+        self.imports.drop(job.id)
+        if isinstance(job, Export):
+            job.sequences = []  # they point back at it
+            return []
         return [job.report(aborted)]
 
 

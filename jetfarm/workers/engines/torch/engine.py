@@ -4,6 +4,7 @@ submit ──▶ Intake ──▶ inbox ──▶ Core.step ──▶ Reporter �
 
 A job whose grammar is new goes to the inbox by way of the GrammarCache.
 An interactive job also rings the alarm, so that the step in progress looks at the inbox.
+A worker with a role has one more, the Porter's, which copies KV pages in or out while the steps go on.
 """
 
 import atexit
@@ -15,7 +16,7 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from jetfarm.errors import InvalidJob
@@ -34,6 +35,7 @@ from jetfarm.workers.engines.interface import (
 )
 from jetfarm.workers.engines.outbox import Outbox
 from jetfarm.workers.engines.prompts import PromptBuilder
+from jetfarm.workers.engines.splitting import Piece, PrefillRequest
 from jetfarm.workers.engines.torch.grammar_cache import GrammarCache, NewGuide, lacking_features
 from jetfarm.workers.engines.torch.job import Job, Report
 from jetfarm.workers.engines.torch.pages import PAGE_TOKENS
@@ -47,12 +49,16 @@ log = logging.getLogger(__name__)
 
 _SWITCH_S = 0.001  # how long a step waits for the GIL when another thread is busy; Python's default is 5 ms
 
+Message = Arrivals[Job] | int | Callable[[], None]  # an int is an abort, and a function the Porter's
+
 
 class TorchEngine:
-    """Implements `Engine` for a model that generates. The constructor blocks and fails as `start_engine` does."""
+    """Implements `SplittingEngine` for a model that generates. The constructor blocks and fails as `start_engine`."""
 
     def __init__(self, options: EngineOptions) -> None:
         self._parts = _assemble(options)
+        from jetfarm.workers.engines.torch.porter import Porter
+
         self._core = self._parts.core
         self._alarm = self._core.runner.alarm
         self._alarm.handler = self._interrupt
@@ -64,7 +70,8 @@ class TorchEngine:
         self._outbox = Outbox()
         self._reporter = Reporter(self._outbox)
         self._closed = False
-        self._inbox: queue.SimpleQueue[Arrivals[Job] | int | None] = queue.SimpleQueue()  # an int is an abort
+        self._inbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._porter = Porter(self._parts, options.quantize, self._post, self._outbox)
         # Jobs go on one by one, so that the first step overlaps the tokenising of the rest.
         self._intake: Intake[Job] = Intake(
             lambda: PromptBuilder(self._parts.tokenizer, self._parts.bounds),
@@ -81,13 +88,29 @@ class TorchEngine:
         self._intake.submit(requests)
 
     def abort(self, request_id: int) -> None:
-        self._intake.abort(request_id)
+        if not self._porter.drop_export(request_id):
+            self._intake.abort(request_id)
 
     def capacity(self) -> Capacity:
         return self._capacity
 
     async def outputs(self) -> list[Output]:
         return await self._outbox.take()
+
+    def kv_layout(self) -> str:
+        return self._porter.layout
+
+    def prefill(self, request: PrefillRequest) -> None:
+        self._porter.prefill(request)
+
+    async def next_piece(self, request_id: int) -> Piece | None:
+        return await self._porter.next_piece(request_id)
+
+    async def store(self, request_id: int, piece: Piece) -> None:
+        await self._porter.store(request_id, piece)
+
+    def proceed(self, request_id: int) -> None:
+        self._porter.proceed(request_id)
 
     def close(self) -> None:
         """Stop after the step in progress. Unfinished requests get no output."""
@@ -99,6 +122,7 @@ class TorchEngine:
         self._inbox.put(None)
         self._intake.close()
         self._grammars.close()
+        self._porter.close()
         for thread in self._threads:
             thread.join(timeout=5)  # a hung step must not keep the process from ending
 
@@ -120,9 +144,9 @@ class TorchEngine:
 
         self._grammars.fetch(job.tenant, job.grammar, message.urgent, receive)
 
-    def _post(self, message: Arrivals[Job] | int) -> None:
+    def _post(self, message: Message, urgent: bool = False) -> None:
         self._inbox.put(message)
-        if isinstance(message, Arrivals) and message.urgent:
+        if urgent or (isinstance(message, Arrivals) and message.urgent):
             self._alarm.ring()
 
     def _prepare(self, request: Request, builder: PromptBuilder) -> Job:
@@ -171,6 +195,9 @@ class TorchEngine:
             message, wait = self._inbox.get(), False
             if isinstance(message, int):
                 reports += self._core.abort(message)
+            elif callable(message):
+                message()
+                self._publish([])
             elif message is not None:
                 for job, aborted in self._intake.claim(message):
                     reports += self._core.add(job) + (self._core.abort(job.id) if aborted else [])

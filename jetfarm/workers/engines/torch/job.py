@@ -13,6 +13,8 @@ class Job(ABC):
         self.id = request.id
         self.priority = request.priority
         self.stream = request.stream
+        self.split = request.split
+        self.found_cached: int | None = None  # before a hand-over, after which its sequences find nearly all cached
         self.sequences: list[Sequence] = []
         self.unfinished = 0
         self.busy_s = 0.0
@@ -32,6 +34,8 @@ class Job(ABC):
     def write(self, report: "Report") -> Output:
         # The first sequence is admitted first, and the others share what it computes.
         cached = self.sequences[0].found_cached if self.sequences else None
+        if cached is not None and self.found_cached is not None:
+            cached = self.found_cached
         output = Output(
             self.id,
             done=report.done,

@@ -87,6 +87,17 @@ class PagePool:
         copy = Copy(source, table.pages[len(shared)], extra) if extra else None
         return len(shared) * PAGE_TOKENS + extra, copy
 
+    def follow(self, table: PageTable, tokens: Tokens) -> None:
+        """Add the whole cached pages that continue a table, which must have no others."""
+        for start in range(len(table.pages) * PAGE_TOKENS, len(tokens), PAGE_TOKENS):
+            key = tokens[start : start + PAGE_TOKENS].tobytes()
+            page, common = self._closest(table.pages[-1] if start else table.tenant, key, tokens.itemsize)
+            if common < PAGE_TOKENS or page in self.hidden:
+                return
+            self._hold(page)
+            table.pages.append(page)
+            table.published += 1
+
     def grow(self, table: PageTable, tokens: int) -> bool:
         """Make room for that many tokens in all, or change nothing and return False."""
         wanted = pages_for(tokens) - len(table.pages)

@@ -81,7 +81,7 @@ class _Prefixes(Generic[T]):
         """How many tokens it has in common with the key, and its value."""
         at = bisect_left(self._keys, key)
         near = [other for other in self._keys[max(0, at - 1) : at + 1] if other[0] == key[0]]
-        common, best = max(((_common_tokens(key[1], other[1]), other) for other in near), default=(0, key))
+        common, best = max(((common_tokens(key[1], other[1]), other) for other in near), default=(0, key))
         return common, self.values[best] if common else None
 
 
@@ -162,7 +162,7 @@ def _leader_key(recital: Recital, sheet: Sheet) -> Key:
     return (recital.table.tenant, sheet.alternatives, recital.rank[0]), sheet.key[1]
 
 
-def _common_tokens(first: bytes, second: bytes) -> int:
+def common_tokens(first: bytes, second: bytes) -> int:
     ours, theirs = np.frombuffer(first, np.int32), np.frombuffer(second, np.int32)
     size = min(len(ours), len(theirs))
     differences = np.flatnonzero(ours[:size] != theirs[:size])

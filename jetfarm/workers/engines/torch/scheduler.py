@@ -3,7 +3,7 @@
 import itertools
 from array import array
 from bisect import bisect_left, insort
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Generic, TypeVar
@@ -88,6 +88,8 @@ class Scheduler(Generic[S]):
 
     Urgent sequences get three things. Their prompts go in steps of their own, also in the middle of another step. They
     take pages from anyone less urgent, even from that step. And a step that they share with others is kept short.
+
+    Hand-overs hold pages too. Each ranks as the newest of its priority, and gives way to anyone if nothing could run.
     """
 
     def __init__(self, pool: PagePool, slots: int, step_tokens: int, short_rows: int | None = None) -> None:
@@ -96,6 +98,8 @@ class Scheduler(Generic[S]):
         self.running: list[S] = []  # both by rank; a running sequence holds pages, even while it has no slot
         self.waiting: list[S] = []
         self.preemptions = 0
+        # Takes back the pages of one hand-over that is no more urgent than the priority, if there is one.
+        self.reclaim: Callable[[int], bool] = lambda priority: False
         self._slots = slots
         self._step_tokens = step_tokens
         self._short_rows = short_rows or step_tokens
@@ -258,6 +262,8 @@ class Scheduler(Generic[S]):
         # A little is kept back for those ahead to grow into, or the newcomer would be preempted at once.
         spare = min(at, self.pool.size // 16)
         while not (opened := self.pool.open(sequence.table, sequence.tokens, sequence.logits_from, spare)):
+            if self.reclaim(sequence.rank[0] + 1 if running else URGENT):
+                continue
             if at == len(running) or running[-1].rank[0] <= sequence.rank[0]:
                 return False
             if self._written and not self._could_fit(sequence, at, spare):
@@ -296,6 +302,8 @@ class Scheduler(Generic[S]):
         """Find a page for the sequence's newest token. False if it had to give way itself."""
         tokens, table = len(sequence.tokens), sequence.table
         while tokens > len(table.pages) * PAGE_TOKENS and not self.pool.grow(table, tokens):
+            if self.reclaim(self.running[-1].rank[0] if len(self.running) > 1 else URGENT):
+                continue
             if self._preempt_last() is sequence:
                 return False
         return True

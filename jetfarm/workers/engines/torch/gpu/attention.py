@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from jetfarm.workers.engines.torch.attention import Attention, Shape
+from jetfarm.workers.engines.torch.attention import PlainPages, Shape
 from jetfarm.workers.engines.torch.batch import Batch
 from jetfarm.workers.engines.torch.gpu import tiles
 from jetfarm.workers.engines.torch.gpu.kernels.attention import attend
@@ -17,7 +17,7 @@ _PROGRAMS_A_PROCESSOR = 4
 _SPARE_PARTS = 512
 
 
-class TritonAttention(Attention):
+class TritonAttention(PlainPages):
     step: Step
 
     def __init__(self, shape: Shape, cache: Tensor, max_rows: int) -> None:

@@ -16,6 +16,7 @@ from tests.workers.engines.driving import Reference, ask, request, run
 from tests.workers.engines.tiny import save_tiny_model
 from tests.workers.engines.torch.gpu.conftest import CUDA, Repeater
 from tests.workers.engines.torch.gpu.test_tiles import batch_of
+from tests.workers.engines.torch.test_handover import run_split, split
 from tests.workers.engines.torch.test_interruption import Stepper
 
 GPU = "jetfarm.workers.engines.torch.gpu"
@@ -84,6 +85,19 @@ async def test_a_draft_model_gets_a_runner_of_its_own_and_changes_no_answer(
     reply = await ask(engine, prompt=[5, 6, 7], max_tokens=4, logprobs=0)
     Reference(small_llama).check_greedy([5, 6, 7], reply.choice)
     assert engine.capacity().accepted_tokens > 0
+
+
+async def test_a_card_and_a_cpu_use_each_others_pages(start, request, unchecked, small_llama):
+    cpu = start(small_llama, threads=1, kv_cache_bytes=1 << 22)
+    start_on_card = request.getfixturevalue("start_on_card")  # which, with no card, takes over every later start
+    unchecked("attention", "fused", "graphs", "sampling")
+    card = start_on_card(small_llama)
+    assert (stages(card), card.kv_layout()) == (ALL, cpu.kv_layout())
+    for first, pair in enumerate([(card, cpu), (cpu, card)]):
+        prompt = list(range(10 + first, 44))
+        [reply], sent = await run_split(*pair, split(prompt=prompt, max_tokens=1))
+        Reference(small_llama).check_greedy(prompt, reply.choice)
+        assert sent == [32]
 
 
 def test_a_step_in_the_middle_of_another_changes_neither(start_on_card, unchecked, tmp_path):
