@@ -20,10 +20,12 @@ from jetfarm.cli.progress import Display
 from jetfarm.cli.run_flags import RunFlags
 from jetfarm.cli.waiting import Waiting
 from jetfarm.errors import BadInput, RunStopped
-from jetfarm.ingest.bulk.journal import open_journal
+from jetfarm.ingest.bulk import provenance
+from jetfarm.ingest.bulk.attempt import Attempt, Options
+from jetfarm.ingest.bulk.journal import Journal, open_journal
 from jetfarm.ingest.bulk.line import ask_about
-from jetfarm.ingest.bulk.run import BulkRun, Options
-from jetfarm.ingest.bulk.shapes import Shape
+from jetfarm.ingest.bulk.run import BulkRun
+from jetfarm.ingest.bulk.shapes import EmbedTable, Shape
 from jetfarm.ingest.bulk.target import Target, check_writable, journal_path
 from jetfarm.ingest.bulk.template import Template
 from jetfarm.ingest.compare.labels import Labels
@@ -64,6 +66,23 @@ class Command:
 
     def carry_out(self, wanted: Sequence[str], shape_for: Callable[[Table], Shape]) -> int:
         """Returns the exit status. `wanted` are the columns that it reads."""
+        return self._carry_out(wanted, lambda table, *rest: BulkRun(table, shape_for(table), *rest))
+
+    def follow(self, path: Path) -> int:
+        """As `carry_out`, for the pipeline in that file."""
+        from jetfarm.ingest.pipeline import reading
+        from jetfarm.ingest.pipeline.run import PipelineRun
+
+        if self.files.detach:
+            raise BadInput("--detach does not go with --pipeline: it is the command that takes rows from step to step.")
+        if self.files.dry_run:
+            raise BadInput("--dry-run does not go with --pipeline, whose prompts depend on answers. Try --limit 5.")
+        pipeline, prefix = reading.read(path), self.files.output_prefix
+        return self._carry_out(
+            pipeline.columns, lambda table, journal, options: PipelineRun(table, pipeline, journal, options, prefix)
+        )
+
+    def _carry_out(self, wanted: Sequence[str], begin: Callable[[Table, Journal, Options], Attempt]) -> int:
         sys.meta_path.insert(0, _NoPandas())
         files, options, written = self.files, self._options(), self._checked_paths()
         reading = ReadOptions(
@@ -79,12 +98,12 @@ class Command:
             table = stack.enter_context(open_table(files.source, reading, exclude=written))
             if any(_is_same(read, path) for read in table.paths for path in written):
                 raise BadInput("The input, the output and the summary must be different files.")
-            shape = shape_for(table)
             opened = stack.enter_context(open_journal(None if files.dry_run and not _exists(journal) else journal))
-            run = BulkRun(table, shape, opened, options)
+            run = begin(table, opened, options)
             guard = WriteOptions(formula_guard=not files.no_formula_guard)
-            output = open_output(files.output, shape.repeated(table), shape.added, guard) if files.output else None
+            output = open_output(files.output, run.repeated, run.added, guard) if files.output else None
             if files.dry_run or not (files.output and output):
+                assert isinstance(run, BulkRun)
                 return loop.run(self._dry_run(run, output))
             target = Target(files.output, opened, self._origin(table, files.output), overwrite=files.overwrite)
             return loop.run(self._run(run, output, target, Path(table.name).stem))
@@ -134,11 +153,13 @@ class Command:
             source = os.path.relpath(os.path.realpath(source), os.path.realpath(output.parent))
         return f"{self.verb} {source} {self.files.sheet}"
 
-    async def _run(self, run: BulkRun, output: Output, target: Target, stem: str) -> int:
+    async def _run(self, run: Attempt, output: Output, target: Target, stem: str) -> int:
         def write() -> None:
             with target.writing() as file, output.writing(file) as write_row:
                 for row, values in run.rows():
                     write_row(row, values)
+            if self.files.output and isinstance(run, BulkRun) and isinstance(run.shape, EmbedTable):
+                provenance.write(self.files.output, run.shape, run.editions())
 
         async with contextlib.AsyncExitStack() as stack:
             display = stack.enter_context(Display(self._console, run))
@@ -155,7 +176,7 @@ class Command:
             self._sum_up(run, "done", summary.closing(run.tally, self.files.output, time.monotonic() - self._began_s))
         return SOME_ROWS_FAILED if run.tally.failed else 0
 
-    async def _through_a_farm(self, run: BulkRun, stack: contextlib.AsyncExitStack, stem: str) -> bool:
+    async def _through_a_farm(self, run: Attempt, stack: contextlib.AsyncExitStack, stem: str) -> bool:
         """The farm stays until `stack` closes, so that the output does not wait for it to stop."""
         was_standing = is_standing(self.place)
         finding = farm_for(self.place, self.tenant, run.models, self.flags, local_only=self.files.local_only)
@@ -172,14 +193,14 @@ class Command:
                 finally:
                     self._began_s = self._began_s if was_ready else waiting.moving_since_s or time.monotonic()
         except RunStopped:
-            self._sum_up(run, "stopped", [summary.spent(run.tally), *self._one_off()])
+            self._sum_up(run, "stopped", [*summary.steps(run.tally), summary.spent(run.tally), *self._one_off()])
             raise
 
     def _one_off(self) -> list[str]:
         flag = "--restart" if self.files.restart else "--retry-failed" if self.files.retry_failed else None
         return [f"Leave out {flag} next time, or it takes effect again."] if flag else []
 
-    def _sum_up(self, run: BulkRun, status: summary.Status, lines: Sequence[str]) -> None:
+    def _sum_up(self, run: Attempt, status: summary.Status, lines: Sequence[str]) -> None:
         self._write_summary(summary.fields(run.tally, status, time.monotonic() - self._began_s))
         for line in lines:
             self._console.print(line)

@@ -8,7 +8,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from jetfarm.ingest.bulk.run import BulkRun
+from jetfarm.ingest.bulk.attempt import Attempt
 from jetfarm.ingest.bulk.tally import Tally
 from jetfarm.protocol.money import money_text
 
@@ -46,7 +46,7 @@ def duration(seconds: float) -> str:
 
 
 class Display:
-    def __init__(self, console: Console, run: BulkRun) -> None:
+    def __init__(self, console: Console, run: Attempt) -> None:
         self._console = console
         self._run = run
         self._speed = Speed()

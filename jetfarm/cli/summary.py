@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from jetfarm.ingest.bulk.tally import Tally
+from jetfarm.ingest.bulk.tally import StepTally, Tally
 from jetfarm.protocol.money import money_text
 
 Status = Literal["done", "detached", "stopped"]
@@ -26,7 +26,14 @@ def fields(tally: Tally, status: Status, seconds: float) -> dict[str, object]:
         "errors": [dataclasses.asdict(cause) for cause in tally.errors],
         "labelled": tally.labelled,
         "accuracy": tally.accuracy,
+        **({"steps": [_step_fields(step) for step in tally.steps]} if tally.steps else {}),
     }
+
+
+def _step_fields(step: StepTally) -> dict[str, object]:
+    named = dataclasses.asdict(step)
+    named["cost"] = money_text(named.pop("cost_nanos"))
+    return named
 
 
 def may_replace(path: Path) -> bool:
@@ -41,11 +48,20 @@ def may_replace(path: Path) -> bool:
         return False
 
 
-def spent(tally: Tally) -> str:
+def spent(tally: Tally | StepTally) -> str:
     return (
         f"Tokens: {tally.prompt_tokens:,} prompt ({tally.cached_tokens:,} cached), "
         f"{tally.completion_tokens:,} completion. Cost: {money_text(tally.cost_nanos)}."
     )
+
+
+def steps(tally: Tally) -> list[str]:
+    return [
+        f"Step {step.name}: {_rows(step.done)}"
+        + "".join(f", {count:,} {how}" for count, how in ((step.failed, "failed"), (step.skipped, "skipped")) if count)
+        + (f". {spent(step)}" if step.model else ".")
+        for step in tally.steps
+    ]
 
 
 def detached(tally: Tally) -> list[str]:
@@ -71,6 +87,7 @@ def closing(tally: Tally, output: Path | None, seconds: float) -> list[str]:
         lines.append(f"Accuracy: {tally.accuracy:.1%} ({tally.correct:,} of {tally.labelled:,} labelled and scored).")
     return [
         *lines,
+        *steps(tally),
         f"Wrote {_rows(tally.rows)} to {output} in {seconds:.1f} s; {tally.failed:,} failed. {spent(tally)}",
     ]
 

@@ -30,6 +30,9 @@ def run(
     schema: Annotated[
         Path | None, Option(metavar="FILE", help="A JSON schema for the answers. Each of its fields gets a column.")
     ] = None,
+    pipeline: Annotated[
+        Path | None, Option(metavar="FILE", help="TOML: several steps for each row, with their models and prompts.")
+    ] = None,
     flags: EngineFlags,
     tenant: Tenant = DEFAULT_TENANT,
     place: Place,
@@ -38,6 +41,12 @@ def run(
     from jetfarm.cli import bulk
     from jetfarm.ingest.bulk import batch, extraction
 
+    if pipeline is not None:
+        from jetfarm.ingest.pipeline.reading import refuse_step_flags
+
+        given = {"model": model, "prompt": files.prompt, "system": system, "max_tokens": max_tokens}
+        refuse_step_flags(given | {"temperature": temperature, "schema": schema})
+        raise typer.Exit(bulk.Command("run", files, place, tenant, flags).follow(pipeline))
     template = bulk.template_of(files)
 
     def shape_for(table: "Table") -> "Shape":

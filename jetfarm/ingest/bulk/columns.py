@@ -31,6 +31,12 @@ def _only_match(column: str, names: Iterable[str]) -> str | None:
     return matches[0] if matches else None
 
 
+class MissingColumn(BadInput):
+    def __init__(self, message: str, column: str) -> None:
+        super().__init__(message)
+        self.column = column
+
+
 class ColumnCheck:
     """Refuses a table that lacks a column which the run reads, or has one which it adds."""
 
@@ -67,8 +73,7 @@ class ColumnCheck:
         name, by_folded = self._missing[0], {folded(each): each for each in sorted(self._seen)}
         lack = f"{self._table.name}: no row has the column {name!r}"
         if near := difflib.get_close_matches(folded(name), by_folded, 1):
-            raise BadInput(f"{lack}. Did you mean {by_folded[near[0]][:80]!r}?")
+            raise MissingColumn(f"{lack}. Did you mean {by_folded[near[0]][:80]!r}?", name)
         listed = ", ".join(repr(each[:80]) for each in sorted(self._seen)[:MOST_NAMES_SHOWN])
-        raise BadInput(
-            f"{lack}; there are {listed}. In --prompt, name a column as {{column}}, and write {{{{ and }}}} for braces."
-        )
+        how = "In --prompt, name a column as {column}, and write {{ and }} for braces."
+        raise MissingColumn(f"{lack}; there are {listed}. {how}", name)

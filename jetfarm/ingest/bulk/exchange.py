@@ -79,11 +79,14 @@ class Exchange:
             async with Tasks() as tasks:
                 for work in (self._collect, self._keep_recording, self._watch):
                     tasks.spawn(work())
-                while plan.due or self._cancelled or self._awaited():
+                while plan.due or plan.ready or self._cancelled or self._awaited():
                     self._news.clear()
+                    advanced = plan.ready
+                    if advanced:
+                        await plan.advance()
                     if jobs := self._next():
                         await self._publish(jobs)
-                    else:
+                    elif not advanced:
                         await self._news.wait()
         finally:
             self._record()
@@ -103,9 +106,9 @@ class Exchange:
             )
         if self._cancelled or self._over_budget or not plan.due:
             return []
-        succeeded = tally.done > tally.failed or self._terms.keep_going
+        succeeded = plan.any_succeeded(tally) or self._terms.keep_going
         room = pace.room(
-            sent=self.sent, waiting=plan.waiting, due=plan.due, any_succeeded=succeeded, detach=self._terms.detach
+            sent=self.sent, waiting=plan.waiting, due=plan.pressing, any_succeeded=succeeded, detach=self._terms.detach
         )
         if room.hopeless:
             with self._journal.writing():

@@ -11,6 +11,7 @@ from jetfarm.ingest.bulk.answers import CANCELLED, Outcome
 from jetfarm.ingest.bulk.journal import OUTCOME_COLUMNS, Journal, job_id, restored
 from jetfarm.ingest.bulk.reuse import Reuse
 from jetfarm.ingest.bulk.shapes import Shape
+from jetfarm.ingest.bulk.tally import Tally
 from jetfarm.protocol.money import Usage
 
 KEY_BYTES = 16
@@ -70,12 +71,27 @@ class Inherited(NamedTuple):
 class Plan:
     """Every method that writes is called within one of the journal's transactions."""
 
-    def __init__(self, journal: Journal, shape: Shape) -> None:
+    def __init__(self, journal: Journal) -> None:
         self.jobs = self.due = self.waiting = 0
         self._journal = journal
         self._db = journal.db
-        self._shape = shape
         self._db.executescript(_TABLES)
+
+    @property
+    def ready(self) -> bool:
+        """Whether `advance` has work. Only where one job's answer leads to another is there ever any."""
+        return False
+
+    async def advance(self) -> None:
+        """Make the jobs that follow from the latest answers. It opens its own transactions."""
+
+    @property
+    def pressing(self) -> int:
+        """How many of the due jobs are worth sending without waiting for room for more."""
+        return self.due
+
+    def any_succeeded(self, tally: Tally) -> bool:
+        return tally.done > tally.failed
 
     def add(self, rows: Iterable[Asked]) -> None:
         self._db.executemany("INSERT INTO asked VALUES (?, ?, ?, ?, ?)", rows)
@@ -89,10 +105,10 @@ class Plan:
         first = min(pairs, key=lambda pair: pair[1][2], default=None)
         return (first[0][0], first[0][1], first[0][2], first[1][2]) if first else None
 
-    def arrange(self) -> None:
+    def arrange(self, shape: Shape) -> None:
         """Sort the questions, and make one job of those that are sure to get the same answer."""
         db, links = self._db, list[tuple[int, int, int]]()
-        setting = hashlib.sha256(msgspec.json.encode(self._shape.setting, order="sorted")).digest()
+        setting = hashlib.sha256(msgspec.json.encode(shape.setting, order="sorted")).digest()
 
         def link(row: int, mark: int) -> None:
             links.append((row, self.jobs, mark))
@@ -103,7 +119,7 @@ class Plan:
         def jobs() -> Iterator[tuple[object, ...]]:
             asked = self._journal.reading("SELECT * FROM asked WHERE question IS NOT NULL ORDER BY question, row")
             for question, same in itertools.groupby(asked, lambda each: each[1]):
-                sampled, mark = self._shape.is_sampled(question), hash(question)
+                sampled, mark = shape.is_sampled(question), hash(question)
                 for repeat, (row, _, line, part, _) in enumerate(same):
                     self.jobs += 1
                     link(row, mark)
@@ -237,6 +253,13 @@ class Plan:
         self._db.execute(
             f"UPDATE outcomes SET retryable = 1 WHERE code IS NOT NULL AND number IN ({sent})", (this_try,)
         )
+
+    def editions(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        answered = "done CROSS JOIN outcomes USING (number) WHERE code IS NULL"
+        for model, edition in self._db.execute(f"SELECT DISTINCT served_model, edition FROM {answered} ORDER BY 1, 2"):
+            found.setdefault(model, []).append(edition)
+        return found
 
     def outcomes(self) -> Iterator[tuple[int, int, int, Outcome]]:
         """In the table's order: each row that has a job, the hash of its question, and the job's number and end."""

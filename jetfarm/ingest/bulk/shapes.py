@@ -27,6 +27,7 @@ _KINDS: dict[str, Kind] = {
     "completion_tokens": "integer",
     "best": "integer",
     "logprobs": "floats",
+    "scores": "floats",
     "probabilities": "floats",
     "embedding": "vector",
 }
@@ -78,6 +79,13 @@ def utf8(texts: Sequence[str]) -> bytes:
         return APART.join([text.encode() for text in texts])
     except UnicodeError:
         raise BadInput("The row holds broken Unicode: half of a surrogate pair.") from None
+
+
+def listed_texts(row: Row, column: str) -> list[str]:
+    try:
+        return _texts(cell_text(row, column))
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        raise BadInput(f'The column {column!r} must hold a list of texts, such as [" yes", " no"].') from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,6 +198,29 @@ class EmbedTable(_Table):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RerankTable(_Table):
+    """The template makes the query."""
+
+    documents_column: str
+
+    @property
+    def _names(self) -> Sequence[str]:
+        return "scores", "error"
+
+    def _job(self, texts: Sequence[str]) -> tuple[str, dict[str, object]]:
+        return "rerank", {"query": self.template.render(texts), "documents": _texts(texts[-1])}
+
+    def question(self, row: Row) -> bytes:
+        if not (documents := listed_texts(row, self.documents_column)):
+            raise BadInput(f"The column {self.documents_column!r} lists no document, so there is nothing to rank.")
+        return super().question(row) + APART + msgspec.json.encode(documents)
+
+    def values(self, question: bytes, outcome: Outcome, job: str) -> Sequence[object]:
+        answer = outcome.answer
+        return (None, str(answer)) if isinstance(answer, Error) else (answer.scores, None)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ScoreTable(_Table):
     choices: Sequence[str] | None = None
     choices_column: str = "choices"
@@ -225,13 +256,7 @@ class ScoreTable(_Table):
         question = super().question(row)
         if self.choices:
             return question
-        try:
-            listed = _texts(cell_text(row, self.choices_column))
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
-            raise BadInput(
-                f'The column {self.choices_column!r} must hold a list of texts, such as [" yes", " no"].'
-            ) from None
-        return question + APART + msgspec.json.encode(listed)
+        return question + APART + msgspec.json.encode(listed_texts(row, self.choices_column))
 
     def choices_of(self, question: bytes) -> Sequence[str]:
         return self.choices or _texts(question.rpartition(APART)[2])

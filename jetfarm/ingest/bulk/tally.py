@@ -20,6 +20,26 @@ class Cause:
 
 
 @dataclass(slots=True)
+class StepTally:
+    """One step of a pipeline. A row counts in one of `done` and `skipped`, or in neither if it failed before."""
+
+    name: str
+    kind: str
+    model: str | None
+    done: int = 0  # failed ones included
+    failed: int = 0
+    skipped: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    cost_nanos: int = 0
+
+    @property
+    def cost(self) -> Decimal:
+        return money(self.cost_nanos)
+
+
+@dataclass(slots=True)
 class Tally:
     """Of the whole run, earlier tries included. Tokens and cost are as billed, so identical rows count once."""
 
@@ -35,6 +55,7 @@ class Tally:
     cost_nanos: int = 0
     labelled: int = 0  # scored rows that have a label
     correct: int = 0
+    steps: list[StepTally] = field(default_factory=list)  # of a pipeline
     _causes: dict[tuple[str, str], Cause] = field(default_factory=dict, repr=False)
 
     @property
@@ -51,7 +72,7 @@ class Tally:
         return sorted(self._causes.values(), key=lambda cause: -cause.rows)
 
 
-def charge(tally: Tally, usage: Usage, cost_nanos: int) -> None:
+def charge(tally: Tally | StepTally, usage: Usage, cost_nanos: int) -> None:
     tally.prompt_tokens += usage.prompt_tokens
     tally.cached_tokens += usage.cached_tokens
     tally.completion_tokens += usage.completion_tokens

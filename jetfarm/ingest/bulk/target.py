@@ -57,7 +57,7 @@ class Target:
         if not self._found or not self._found[0]:
             return None
         written = self._journal.note("outputs", list[_Written]) or []
-        sha256 = _sha256(self._path) if any(each.size == self._found[0] for each in written) else ""
+        sha256 = sha256_of(self._path) if any(each.size == self._found[0] for each in written) else ""
         same = [each for each in written if each.sha256 == sha256]
         if self._overwrite or any(each.origin == self._origin for each in same):
             return same[-1] if same else None
@@ -83,7 +83,7 @@ class Target:
                     f"Something else wrote {self._path} during the run. Move it or pass --overwrite, "
                     "and run the command again: no row will be paid for twice."
                 )
-            written = _Written(self._origin, partial.stat().st_size, _sha256(partial))
+            written = _Written(self._origin, partial.stat().st_size, sha256_of(partial))
             with self._journal.writing(durably=True):  # with both, since a kill may come before or after the renaming
                 self._journal.set_note("outputs", [*filter(None, [self._earlier]), written])
             partial.replace(path)
@@ -98,6 +98,6 @@ class Target:
             partial.unlink(missing_ok=True)
 
 
-def _sha256(path: Path) -> str:
+def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
