@@ -117,12 +117,13 @@ class Farm:
 
 @contextmanager
 def standing_farm(
-    *flags: str, model: str = MODEL, python: str = sys.executable, kv_bytes: int | None = None
+    *flags: str, model: str = MODEL, python: str = sys.executable, kv_bytes: int | None = None, config: str = ""
 ) -> Iterator[Farm]:
-    """`flags` go to `jetfarm up`, which that Python runs."""
+    """`flags` go to `jetfarm up`, which that Python runs. `config` is TOML."""
     with tempfile.TemporaryDirectory(prefix="jetfarm-bench-") as folder:
         home, config_path = Path(folder, "home"), Path(folder, "farm.toml")
-        config_path.write_text(f"[worker]\nkv_cache_mb = {math.ceil(kv_bytes / MIB)}\n" if kv_bytes else "", "utf-8")
+        config += f"[worker]\nkv_cache_mb = {math.ceil(kv_bytes / MIB)}\n" if kv_bytes else ""
+        config_path.write_text(config, "utf-8")
         with _up(home, python, ("--model", model, *flags, "--config", str(config_path))) as farm:
             yield farm
 

@@ -45,12 +45,14 @@ def _crews(
         raise BadInput("No model is loaded on this machine, so nothing would honour --max-workers.")
     spans = {each.model: span_of(place.config, each.model, workers, max_workers) for each in lineup.local}
     planned = _launches(place, lineup, {model: span.most for model, span in spans.items()})
+    fixed = [launch for launch in planned if launch.recipe in lineup.upstream or launch.role == "prefill"]
+    scaled = [launch for launch in planned if launch.role != "prefill"]
     crews = {
-        each.model: Crew(spans[each.model], [launch for launch in planned if launch.recipe is each])
+        each.model: Crew(spans[each.model], [launch for launch in scaled if launch.recipe is each])
         for each in lineup.local
     }
     first = [launch for crew in crews.values() for launch in crew.launches[: crew.span.first]]
-    return first + [launch for launch in planned if launch.recipe in lineup.upstream], crews
+    return first + fixed, crews
 
 
 async def up(
@@ -115,7 +117,8 @@ async def farm_for(
                     f"This needs {len(lineup.local)} models, and a private farm loads at most {MOST_PRIVATE_MODELS}. "
                     "List them in a config, and start a farm with `jetfarm up`."
                 )
-            farm = LocalFarm(place, stack.enter_context(Family()), _launches(place, lineup, 1 if one_job else None))
+            planned = _launches(place, lineup.unsplit(), 1) if one_job else _launches(place, lineup, None)
+            farm = LocalFarm(place, stack.enter_context(Family()), planned)
             await stack.enter_async_context(farm.running(0, private_to=models))
         elif ignored := _ignored_flags(place, flags):
             log.warning("A farm is already running, with its own settings, so %s has no effect.", " and ".join(ignored))

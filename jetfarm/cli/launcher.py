@@ -126,11 +126,12 @@ class LocalFarm:
 
     def _check_workers(self, names: Sequence[str], is_lost: Callable[[Child], bool]) -> None:
         """Raises if all the workers are lost, or all for one of `names`. Each has printed its own cause."""
+        able = {worker: launch for worker, launch in self._workers.items() if launch.role != "prefill"}
         groups = [
-            [worker for worker, launch in self._workers.items() if launch.recipe.model in targets]
+            [worker for worker, launch in able.items() if launch.recipe.model in targets]
             for targets in map(self._place.config.targets, names)
         ]
-        for workers in groups or [list(self._workers)]:
+        for workers in groups or [list(able)]:
             if workers and all(map(is_lost, workers)):
                 error = BadInput if all(worker.retired for worker in workers) else JetfarmError
                 fates = "; ".join(dict.fromkeys(f"the {worker.name} {worker.fate}" for worker in workers))

@@ -3,12 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from msgspec import structs
+
 from jetfarm.cli import recipes
 from jetfarm.cli.engine_flags import EngineFlags
 from jetfarm.cli.placement import Demand, Gpu, Seat, place
 from jetfarm.cli.recipes import Local, Recipe, Upstream
 from jetfarm.config import Config, ModelSettings
 from jetfarm.errors import BadInput
+from jetfarm.protocol.fleet import Role
 
 # vLLM runs a process, on a GPU of its own, for each combination of these.
 _PARALLELISM = ("tensor_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size", "data_parallel_size")
@@ -23,6 +26,11 @@ class Lineup:
     def engines(self) -> set[str]:
         return {each.engine for each in self.local} | {each.engine for each in self.upstream}
 
+    def unsplit(self) -> "Lineup":
+        """Without prefill workers."""
+        local = [replace(each, settings=structs.replace(each.settings, prefill_workers=0)) for each in self.local]
+        return replace(self, local=local)
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -32,6 +40,7 @@ class Launch:
     arguments: Sequence[str]
     gpus: tuple[Gpu, ...] = ()
     turn: int = 0
+    role: Role = "both"
 
     @property
     def env(self) -> Mapping[str, str]:
@@ -40,7 +49,7 @@ class Launch:
     def __str__(self) -> str:
         how = f"through {self.recipe.provider}" if isinstance(self.recipe, Upstream) else f"on {self.recipe.engine}"
         cards = f", GPU {'+'.join(str(gpu.number) for gpu in self.gpus)}" if self.gpus else ""
-        return f"{self.recipe.model} {how}{cards}"
+        return f"{self.recipe.model} {how}{cards}{'' if self.role == 'both' else f', for {self.role}'}"
 
 
 def line_up(
@@ -90,19 +99,31 @@ def _loads(config: Config, model: str, flags: EngineFlags, workers: int | None, 
 def launches(
     lineup: Lineup, config: Config, workers: int | Mapping[str, int] | None, gpus: Sequence[Gpu], cores: int
 ) -> list[Launch]:
-    """`workers` is one number for all the local models, or one for each."""
-    local = {each.model: each for each in lineup.local}
-    counts = workers if isinstance(workers, Mapping) else dict.fromkeys(local, workers)
-    seats = place([_demand(each, config, counts[each.model]) for each in lineup.local if counts[each.model] != 0], gpus)
+    """`workers` is one number for all the local models, or one for each. Their prefill workers come on top."""
+    demands: list[Demand] = []
+    roles: dict[str, tuple[Local, Role]] = {}  # by the name of a demand
+    for each in lineup.local:
+        count, prefills = (
+            workers[each.model] if isinstance(workers, Mapping) else workers,
+            each.settings.prefill_workers,
+        )
+        if count != 0:
+            demands.append(_demand(each, config, count))
+            roles[each.model] = (each, "decode" if prefills else "both")
+            if prefills:
+                demands.append(replace(demands[-1], model=f"{each.model} (prefill)", workers=prefills))
+                roles[demands[-1].model] = (each, "prefill")
+    seats = place(demands, gpus)
     threads = [f"--threads={config.worker.threads or max(cores // len(seats), 1)}"] if len(seats) > 1 else []
 
-    def launch(recipe: Local, seat: Seat) -> Launch:
+    def launch(seat: Seat, recipe: Local, role: Role) -> Launch:
         # A pinned worker counts its own cards from 0.
         flags = replace(recipe.flags, device="cuda") if seat.gpus and ":" in recipe.settings.device else recipe.flags
-        return Launch(recipe, [f"--model={recipe.model}", *flags.arguments(), *threads], seat.gpus, seat.turn)
+        arguments = [f"--model={recipe.model}", *flags.arguments(), *threads, *[f"--role={role}"] * (role != "both")]
+        return Launch(recipe, arguments, seat.gpus, seat.turn, role)
 
     return [
-        *(launch(local[seat.model], seat) for seat in seats),
+        *(launch(seat, *roles[seat.model]) for seat in seats),
         *(Launch(each, [f"--model={each.model}", *each.flags.arguments()]) for each in lineup.upstream),
     ]
 

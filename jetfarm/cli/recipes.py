@@ -8,7 +8,7 @@ import msgspec
 from jetfarm.cli.engine_flags import EngineFlags
 from jetfarm.config import MIB, Config, ModelSettings, ProviderSettings, WrongSetting
 from jetfarm.errors import BadInput
-from jetfarm.protocol.fleet import Origin
+from jetfarm.protocol.fleet import Origin, Role
 from jetfarm.protocol.subjects import short_hash
 from jetfarm.workers.engines.edition import files_mark
 from jetfarm.workers.engines.interface import Engine, EngineOptions
@@ -30,6 +30,7 @@ class Local:
     model: str
     settings: ModelSettings
     flags: EngineFlags  # those that make `jetfarm worker` arrive at this recipe
+    role: Role = "both"
 
     @property
     def engine(self) -> str:
@@ -64,6 +65,7 @@ class Local:
             draft_model=settings.draft_model,
             quantize=settings.quantize,
             arguments=settings.engine_args,
+            role=self.role,
         )
 
     def load(self, config: Config, threads: int | None) -> Engine:
@@ -164,14 +166,16 @@ def no_provider(config: Config, models: list[str], flags: EngineFlags) -> BadInp
     )
 
 
-def recipe(config: Config, model: str, flags: EngineFlags) -> Recipe:
+def recipe(config: Config, model: str, flags: EngineFlags, role: Role = "both") -> Recipe:
     """For `jetfarm worker`, which runs exactly one engine."""
     settings = config.models.get(model, ModelSettings())
     if not config.is_model(model):
         targets = ", ".join(config.targets(model))
         raise BadInput(f"{model!r} is an alias, and a worker serves a model. Pass one of: {targets}.")
     if flags.loads or not (flags.forwards or settings.only_providers):
-        return local(config, model, flags)
+        return replace(local(config, model, flags), role=role)
+    if role != "both":
+        raise BadInput(f"The upstream engine runs no model itself, so it cannot honour --role {role}. Leave it out.")
     found = upstreams(config, model, flags)
     if not found:
         raise no_provider(config, [model], flags)

@@ -21,7 +21,7 @@ from jetfarm.cli.threads import Errand, in_daemon_thread
 from jetfarm.config import Config
 from jetfarm.errors import BadInput, BrokerUnavailable, JetfarmError
 from jetfarm.metrics.samples import Sample
-from jetfarm.protocol.fleet import Origin
+from jetfarm.protocol.fleet import Origin, Role
 from jetfarm.protocol.shifts import Rate, Shift
 from jetfarm.protocol.subjects import short_hash
 from jetfarm.tasks import Tasks
@@ -177,6 +177,7 @@ async def serve_worker(
     origin: Origin = LOCAL,
     edition: Callable[[], str] = str,
     hourly_nanos: int = 0,
+    worker_role: Role = "both",
 ) -> None:
     """`edition` is asked once the model is loaded, and so downloaded."""
     started_ns, rate = time.time_ns(), Rate(hourly_nanos, origin.cost)
@@ -187,11 +188,11 @@ async def serve_worker(
             try:
                 engine = await in_daemon_thread(lambda: load(role.config))
             except EngineFailed as error:
-                await announce_failure(role.connection, model, origin, str(error))
+                await announce_failure(role.connection, model, origin, str(error), worker_role)
                 raise
             try:
                 mark = await in_daemon_thread(edition)
-                worker = Worker(role.connection, role.config, model, engine, origin, mark)
+                worker = Worker(role.connection, role.config, model, engine, origin, mark, worker_role)
                 worker.name, worker.start_s = shift.worker, max(time.time_ns() - started_ns, 0) / 1e9
                 await _work(role, worker, engine, shift)
             finally:

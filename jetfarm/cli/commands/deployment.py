@@ -13,6 +13,7 @@ from jetfarm.cli.extras import GATEWAY, require, require_engine
 from jetfarm.cli.options import LOOPBACK, MODEL, ApiHost, ApiPort, Host, MetricsHost, MetricsPort, Port
 from jetfarm.cli.place import Place
 from jetfarm.errors import BadInput
+from jetfarm.protocol.fleet import Role
 from jetfarm.protocol.subjects import Subjects
 
 REBILL_OUTAGE_S = 15.0  # outlasts an election
@@ -36,6 +37,9 @@ def dispatcher(
 def worker(
     *,
     model: Annotated[str, MODEL],
+    role: Annotated[
+        Role, Option(help="A prefill worker computes long prompts for decode workers, which take the jobs.")
+    ] = "both",
     flags: EngineFlags,
     threads: Annotated[int | None, Option(min=1, max=1024, show_default="every core")] = None,
     port: Port = 0,
@@ -46,14 +50,15 @@ def worker(
     from jetfarm.cli import recipes
 
     with place.locating():
-        recipe = recipes.recipe(place.settings(), model, flags)
+        recipe = recipes.recipe(place.settings(), model, flags, role)
     if threads and recipe.engine == "upstream":
         raise BadInput("The upstream engine runs no model itself, so it cannot honour --threads. Leave it out.")
     require_engine(recipe.engine)
     from jetfarm.cli import roles
 
     load = functools.partial(recipe.load, threads=threads)
-    loop.run(roles.serve_worker(place, host, port, model, load, recipe.origin, recipe.edition, recipe.hourly_nanos))
+    origin, edition, hourly_nanos = recipe.origin, recipe.edition, recipe.hourly_nanos
+    loop.run(roles.serve_worker(place, host, port, model, load, origin, edition, hourly_nanos, role))
 
 
 def ledger(

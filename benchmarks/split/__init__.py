@@ -1,0 +1,1 @@
+"""One prefill and one decode worker beside two mixed ones."""
