@@ -26,6 +26,7 @@ from jetfarm.workers.engines.interface import EngineOptions
 from jetfarm.workers.engines.torch import native
 from tests.servers import NatsServer, free_port, until
 from tests.workers.engines.tiny import tiny_tokenizer
+from tests.workers.engines.torch.embedding.models import save_cross_encoder
 from tests.workers.engines.upstream.fake import Fake
 
 PASSWORD = "hunter22"
@@ -276,6 +277,10 @@ async def test_a_providers_key_is_tried_with_no_job(tmp_path, monkeypatch):
         await fake.stop()
     assert "is down" in await found(fake.key)
     assert not fake.posts
+
+
+def test_a_cross_encoder_is_checked_as_one(tmp_path):
+    assert "a bert model that reranks" in engine(tmp_path, save_cross_encoder(tmp_path))["model.support"]
 
 
 def test_an_embedder_is_checked_as_one(tmp_path):

@@ -19,6 +19,7 @@ BODIES = {
     "chat": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5, "logit_bias": {"7": 1}, "stop": ["a"]},
     "completion": {"prompt": [1, 2], "logprobs": 2, "metadata": {"a": "b"}},
     "score": {"prompt": "Hi", "choices": ["a", "b"]},
+    "rerank": {"query": "Hi", "documents": ["a", ""]},
 }
 scalars = st.one_of(
     st.none(), st.booleans(), st.integers(-(2**63), 2**64 - 1), st.floats(), st.text(max_size=8), st.binary(max_size=4)

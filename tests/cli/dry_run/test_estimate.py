@@ -47,7 +47,7 @@ def chat(text, **fields):
 
 
 def planned(bodies):
-    kinds = {"choices": "score", "input": "embed", "messages": "chat", "prompt": "completion"}
+    kinds = {"choices": "score", "input": "embed", "query": "rerank", "messages": "chat", "prompt": "completion"}
     orders = [Order("m", next(kind for name, kind in kinds.items() if name in body), body) for body in bodies]
     return [Planned(order, f"a.csv, row {row + 2}", row, 1) for row, order in enumerate(orders)]
 
@@ -98,6 +98,13 @@ async def test_an_embedders_tokens_and_limit_are_the_engines():
     assert (found.too_long.rows, found.truncated.rows, found.cached_tokens) == (1, 1, 0)
     assert found.prompt_tokens == sum(each.last.prompt_tokens for each in replies)
     assert found.least_cost == found.most_cost
+
+
+def test_a_rerank_counts_its_query_with_each_document_and_is_as_long_as_its_longest_pair():
+    bodies = [{"query": "card " * 9, "documents": ["card " * count] * 3} for count in (500, 501)]
+    found = look(bodies, facts=ModelFacts("cross-encoder/ms-marco-MiniLM-L6-v2", PRICE, None), shown=1)
+    assert (found.prompt_tokens, found.too_long.rows, found.most_output_tokens) == (3 * 512, 1, 0)
+    assert found.shown[0].text.startswith("[query] card")
 
 
 def test_a_long_row_is_named_with_its_size_and_what_truncate_would_do():

@@ -139,6 +139,17 @@ async def test_a_model_of_the_wrong_sort_stops_the_run(rig, files, embeds):
         await files(farm, shape)
 
 
+async def test_rerank_lines_list_what_each_asks_for(rig, files):
+    asked = {"prompt": None, "query": "fox", "documents": ["hen", {"text": "fox"}]}
+    listings = {"all": {}, "best": {"top_n": 1, "return_documents": True}, "bad": {"top_n": "1"}}
+    files.source.write_text("".join(batch_line(name, "/v1/rerank", **asked, **each) for name, each in listings.items()))
+    await files(await rig.start(), BatchFile(max_tokens=3))
+    whole, best, bad = files.read()
+    assert [each["index"] for each in whole["response"]["body"]["results"]] == [1, 0]
+    assert best["response"]["body"]["results"] == [{"index": 1, "relevance_score": 1, "document": {"text": "fox"}}]
+    assert "`top_n`" in bad["error"]["message"]
+
+
 async def test_batch_lines_have_openais_shapes(rig, files):
     chat = {"prompt": None, "messages": [{"role": "user", "content": "x"}], "n": 2}
     files.source.write_text(

@@ -121,6 +121,15 @@ async def test_good_rows_are_answered_at_the_bulk_price_and_a_bad_row_costs_only
             await ask
 
 
+async def test_a_rerank_row_gets_its_best_documents_back(rig, runners):
+    await rig.start()
+    client = (await runners()).openai
+    asked = row("best", "/v1/rerank", query="fox", documents=["hen", "fox"], top_n=1, return_documents=True)
+    _, output, _ = await ended(client, await submit(client, [asked], "/v1/rerank"))
+    [best] = output["best"]["response"]["body"]["results"]
+    assert best == {"index": 1, "relevance_score": 1, "document": {"text": "fox"}}
+
+
 async def test_completions_take_lists_of_prompts_and_embeddings_either_encoding(rig, runners):
     await rig.start()
     client = (await runners()).openai

@@ -122,7 +122,7 @@ def job(text="Count", *, kind="chat", tenant="t", priority=1, stream=False, resu
     if kind == "chat":
         body.setdefault("messages", [{"role": "user", "content": text}])
     else:
-        body.setdefault("input" if kind == "embed" else "prompt", text)
+        body.setdefault({"embed": "input", "rerank": "query"}.get(kind, "prompt"), text)
     return Request(next(_ids), tenant, priority, parse_body(kind, body), stream, resume)
 
 

@@ -60,6 +60,11 @@ async def test_each_dialect_gets_its_own_parameters_and_no_others(connect, fake,
     assert sent == {"model": MODEL, "stream": True, "stream_options": {"include_usage": True}, **expected}
 
 
+async def test_a_rerank_is_refused_by_its_kind(connect):
+    reply = await (await connect()).ask(kind="rerank", query="a", documents=["b"])
+    assert (reply.last.error.code, "no rerank jobs" in reply.last.error.message) == ("unsupported_kind", True)
+
+
 async def test_vllm_is_known_by_its_list_and_gets_every_default_spelled_out(connect, fake):
     fake.listing = whole({"data": [{"id": MODEL, "owned_by": "vllm", "max_model_len": 64}]})
     driver = await connect(kinds=("chat",))

@@ -1,4 +1,4 @@
-"""Tiny embedders with random weights, saved the way sentence-transformers' are."""
+"""Tiny embedders and cross-encoders with random weights, saved the way sentence-transformers' are."""
 
 import json
 from pathlib import Path
@@ -20,10 +20,30 @@ NORMALISE = ("Normalize", None)
 
 def save_embedder(folder, family="bert", modules=(MEAN, NORMALISE), text=None, whole=None, **settings):
     """`modules` follow the Transformer, and `text` and `whole` go into its settings file and the model's."""
+    _save_model(folder, family, transformers.AutoModel, settings)
+    with torch.random.fork_rng():
+        torch.manual_seed(1)
+        _save_modules(Path(folder), modules)
+    edit(folder, "sentence_bert_config.json", **({"max_seq_length": CONTEXT} | (text or {})))
+    edit(folder, "config_sentence_transformers.json", **(whole or {}))
+    return str(folder)
+
+
+def save_cross_encoder(folder, family="bert", **settings):
+    """As transformers saves one. Only BERT's tokenizer tells token types, as among published models."""
+    _save_model(folder, family, transformers.AutoModelForSequenceClassification, {"num_labels": 1} | settings)
+    names = ["input_ids", "attention_mask", *["token_type_ids"] * (family == "bert")]
+    edit(folder, "tokenizer_config.json", model_max_length=CONTEXT, model_input_names=names)
+    return str(folder)
+
+
+def _save_model(folder, family, auto, settings):
     tokenizer = tiny_tokenizer()
     tokenizer.pad_token, tokenizer.chat_template = "<|start|>", None
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
-        single="<|endoftext|> $A <|end|>", special_tokens=[("<|endoftext|>", 0), ("<|end|>", 2)]
+        single="<|endoftext|> $A <|end|>",
+        pair="<|endoftext|> $A <|end|> $B:1 <|end|>:1",
+        special_tokens=[("<|endoftext|>", 0), ("<|end|>", 2)],
     )
     shape = {"vocab_size": len(tokenizer), "hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 6}
     shape |= {"max_position_embeddings": 256, "pad_token_id": 1, "initializer_range": 0.15}
@@ -33,16 +53,12 @@ def save_embedder(folder, family="bert", modules=(MEAN, NORMALISE), text=None, w
     transformers.logging.disable_progress_bar()
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
-        model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **(shape | settings)))
+        model = auto.from_config(transformers.AutoConfig.for_model(family, **(shape | settings)))
         for parameter in model.parameters():
             if parameter.ndim == 1:  # biases start at 0 and norms at 1, which would hide a mistake in either
                 parameter.add_(torch.randn_like(parameter) * 0.2)
         model.save_pretrained(folder)
-        _save_modules(Path(folder), modules)
     tokenizer.save_pretrained(folder)
-    edit(folder, "sentence_bert_config.json", **({"max_seq_length": CONTEXT} | (text or {})))
-    edit(folder, "config_sentence_transformers.json", **(whole or {}))
-    return str(folder)
 
 
 def _save_modules(folder, modules):
@@ -87,6 +103,11 @@ def plain_states(folder, texts):
 
 def plain_vectors(folder, texts):
     return torch.nn.functional.normalize(torch.stack([states.mean(0) for states in plain_states(folder, texts)]))
+
+
+def scores_of(*replies):
+    assert [reply.last.error for reply in replies] == [None] * len(replies)
+    return torch.tensor([score for reply in replies for score in reply.last.scores])
 
 
 def vectors_of(*replies):

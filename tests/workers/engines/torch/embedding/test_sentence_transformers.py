@@ -9,12 +9,23 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.workers.engines.driving import request, run
-from tests.workers.engines.torch.embedding.models import FOX, MEAN, NORMALISE, TEXTS, WIDTH, save_embedder, vectors_of
+from tests.workers.engines.driving import ask, request, run
+from tests.workers.engines.torch.embedding.models import (
+    FOX,
+    MEAN,
+    NORMALISE,
+    TEXTS,
+    WIDTH,
+    save_cross_encoder,
+    save_embedder,
+    scores_of,
+    vectors_of,
+)
 from tests.workers.engines.vllm_server import EMBEDDER
 
 # `make test` installs it here. transformers imports its scipy and scikit-learn wherever it finds them.
 FOLDER = Path(sys.prefix, "sentence-transformers")
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 OLD_MODES = ("lasttoken", "weightedmean_tokens", "mean_sqrt_len_tokens", "mean_tokens", "max_tokens", "cls_token")
 PROMPT = {"prompts": {"query": "A question: ", "document": "unused"}, "default_prompt_name": "query"}
 
@@ -52,13 +63,18 @@ RECIPES = {
 
 
 @pytest.fixture(scope="module")
-def load():
+def library():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "path", [*sys.path, str(FOLDER)])
         if not importlib.util.find_spec("sentence_transformers"):
             stop = pytest.fail if os.environ.get("JETFARM_REQUIRE_SENTENCE_TRANSFORMERS") else pytest.skip
             stop(f"sentence-transformers is neither installed nor in {FOLDER}. `make test` puts it there.")
-        yield lambda model: importlib.import_module("sentence_transformers").SentenceTransformer(model, device="cpu")
+        yield importlib.import_module("sentence_transformers")
+
+
+@pytest.fixture
+def load(library):
+    return lambda model: library.SentenceTransformer(model, device="cpu")
 
 
 async def check(engine, peer, texts, tolerance):
@@ -78,3 +94,43 @@ async def test_a_recipe_matches_in_the_old_spelling_and_as_saved_today(recipe, l
     peer.save(new, create_model_card=False)
     for model in (old, new):
         await check(start(model), peer, [*TEXTS, FOX * 40], 1e-4)
+
+
+async def check_scores(engine, peer, query, documents):
+    theirs = peer.predict([(query, each) for each in documents], convert_to_tensor=True)
+    ours = scores_of(await ask(engine, query=query, documents=documents, truncate=True))
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+async def test_a_published_cross_encoder_matches(library, start):
+    engine, peer = start(RERANKER), library.CrossEncoder(RERANKER, device="cpu")
+    documents = [
+        "Berlin has 3.7 million inhabitants.",
+        "Berlin is known for its museums.",
+        "你好 🙂 [SEP] naïve",
+        "",
+        " ",
+    ]
+    await check_scores(engine, peer, "How many people live in Berlin?", documents)
+    await check_scores(engine, peer, FOX * 30, ["Foxes jump. " * 150])
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "arguments"),
+    [
+        ("bert", {}, {"max_length": 30, **PROMPT}),
+        ("xlm-roberta", {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}, {}),
+        (
+            "distilbert",
+            {"sentence_transformers": {"activation_fn": "torch.nn.Tanh"}},
+            {"activation_fn": torch.nn.SiLU()},
+        ),
+    ],
+)
+async def test_a_cross_encoder_matches_as_transformers_saves_it_and_as_saved_today(
+    family, settings, arguments, library, start, tmp_path
+):
+    old, new = save_cross_encoder(tmp_path / "old", family, **settings), str(tmp_path / "new")
+    library.CrossEncoder(old, device="cpu", **arguments).save(new, create_model_card=False)
+    for model in (old, new):
+        await check_scores(start(model), library.CrossEncoder(model, device="cpu"), "Who jumps?", [*TEXTS, FOX * 40])
