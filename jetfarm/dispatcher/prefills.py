@@ -126,7 +126,8 @@ class Prefills:
     def follow(self, seat: Seat, *, gone: bool = False) -> None:
         """Free the room of the prompts that are neither on their way to this decoder nor awaited by it."""
         if bound := self._bound.get(seat):
-            awaited = seat.held.intersection(seat.lease.awaiting)
+            # Not all that it holds: a job that it has from another dispatcher is queued here, and may be bound anew.
+            awaited = seat.handed.keys() & seat.lease.awaiting
             for seq in [seq for seq in bound if gone or not (seq in awaited or seat.expects(seq))]:
                 self._release(bound[seq])
 

@@ -1,11 +1,13 @@
 """Which prefill worker a ticket names, and when none."""
 
+from random import Random
+
 import msgspec
 import pytest
 
 from jetfarm.dispatcher.scaling.speed import Speed
 from jetfarm.protocol.fleet import Fleet, Receipt
-from tests.dispatcher.planning import _changed, config, entry, lease, planner_with, serials
+from tests.dispatcher.planning import _changed, config, entry, lease, let_go, planner_with, seqs, serials
 
 
 def prefill(worker="p", **fields):
@@ -154,3 +156,53 @@ def test_a_decoders_speed_includes_the_prompts_computed_for_it():
         decoder = decode(running=1, busy_s=seconds, decode_tokens=50 * seconds)
         speed.observe([decoder], 1, jobs_wait=True, prefills=[prefill(prefill_tokens=7 + 400 * seconds)])
     assert speed.tokens_per_s == 450
+
+
+def test_a_refused_job_counts_once_though_another_dispatcher_has_sent_it_too():
+    planner = planner_with([long(1)], prefill(slots=2), decode("a"))
+    ((_, batch),) = planner.plan(0)
+    renew(planner, "a", held=[1], awaiting=[1], state="draining")
+    planner.answered("a", batch, Receipt(False, planner.seats["a"].lease), 0)
+    planner.hear(decode("b"), 0)
+    planner.add(long(2))
+    assert named(planner) == {1: "p", 2: "p"}
+    assert len(planner.expire(6)) == 3
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_run_of_faults_leaks_a_prefill_workers_room(seed):
+    rng, planner, flights = Random(seed), planner_with([]), []
+    for seq in range(1, 200):
+        worker, partner = rng.choice("abc"), rng.choice("pq")
+        seat = planner.seats.get(worker)
+        priority = rng.choice(("interactive", "standard", "bulk"))
+        planner.add(long(seq, 300, rng.choice("xy") * 2048, priority=priority, stream=rng.random() < 0.3))
+        planner.hear(prefill(partner, slots=6, state=rng.choice(["serving"] * 8 + ["draining", "stopped"])), 0)
+        flights += planner.plan(seq)
+        if flights:
+            to, batch = flights.pop(rng.randrange(len(flights)))
+            if planner.in_flight(to, batch):
+                old, sent = planner.seats[to].lease, seqs(batch)
+                taken = _changed(old, batch.tickets, 1, awaiting=old.awaiting + sent)
+                # A refusal may list the jobs too, if another dispatcher was first to send them.
+                accepted = rng.random() < 0.7
+                planner.answered(to, batch, Receipt(accepted, taken if accepted else rng.choice((taken, old))), 0)
+        if not seat:
+            planner.hear(decode(worker), 0)
+        elif (draw := rng.random()) < 0.1:
+            renew(planner, worker, **rng.choice(({"state": "failed"}, {"epoch": seq, "held": [], "awaiting": []})))
+        elif draw < 0.5:
+            renew(planner, worker, awaiting=seat.lease.awaiting[rng.randrange(4) :])
+        elif draw < 0.9:
+            let_go(planner, worker, rng.randrange(6))
+        elif draw < 0.95:
+            planner.configure(config())
+        else:
+            planner.resign(lambda _: False)
+    planner.hear(prefill("p", slots=6, ttl_s=99), 0)
+    planner.expire(6)
+    planner.resign(lambda _: False)
+    planner.hear(decode(), 6)
+    for seq in range(1000, 1007):
+        planner.add(long(seq))
+    assert list(named(planner, 6).values()) == ["p"] * 6 + [""]
