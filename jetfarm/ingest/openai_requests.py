@@ -37,8 +37,10 @@ _IDLE: dict[str, dict[str, tuple[object, ...]]] = {
     },
     "completion": {"suffix": ("",), "stop": ("",)},
     "embed": {"stream": (False,)},
-    "rerank": {"stream": (False,), "rank_fields": (["text"],)},
+    "rerank": {"stream": (False,)},
 }
+# How Cohere, Jina and vLLM are told to cut a rerank's documents.
+_CUTS = ("max_chunks_per_doc", "max_tokens_per_doc", "truncate_prompt_tokens", "truncation")
 _FIELD = re.compile(r"Unsupported parameter `([^`]+)`|missing required field `([^`]+)`")
 _PATH = re.compile(r"at `(?:key` in `)?body\.([^`]+)`")
 
@@ -124,6 +126,10 @@ def translate(kind: str, request: object) -> Asked:
 
 def take_listing(fields: dict[str, Any]) -> Listing:
     """Makes a rerank request's fields, which hold no null, those of its job. Raises BadRequest."""
+    if name := next((name for name in _CUTS if name in fields), None):
+        raise BadRequest(name, f"Unsupported parameter `{name}`. Set `truncate` to cut pairs to the model's length.")
+    if fields.get("rank_fields") == ["text"]:
+        del fields["rank_fields"]
     if type(top_n := fields.pop("top_n", 0)) is not int or top_n < 0:
         raise BadRequest("top_n", "`top_n` must be a whole number, and not negative.")
     if isinstance(documents := fields.get("documents"), list) and len(documents) <= limits.RERANK_DOCUMENTS:

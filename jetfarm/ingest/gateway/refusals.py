@@ -82,6 +82,8 @@ def of_job(error: Error, kind: str) -> Refusal:
     param = param_of(error.message) if status == 400 else None
     if status == 400 and (error.code == "context_length_exceeded" or error.message.startswith(("The prompt", "Input"))):
         param = {"chat": "messages", "embed": "input", "rerank": "documents"}.get(kind, "prompt")
+    if status == 400 and kind == "rerank" and error.message.startswith("The query"):
+        param = "query"
     # OpenAI's clients repeat a 409, a 429 and any 5xx unless they are told not to.
     headers = {"x-should-retry": "true" if error.retryable and error.code != "budget_exceeded" else "false"}
     waiting_helps = status in (429, 503) and error.code != "budget_exceeded"

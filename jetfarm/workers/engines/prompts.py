@@ -167,12 +167,18 @@ class PromptBuilder:
         limit, pairs = self._bounds.context_tokens, []
         query, whole_query = self._encode(tenant, prefix + body.query, "The query")
         self.check_tokens(query, "The query")
+        if (tokens := len(query) + self._pairs.added_tokens) > limit and not body.truncate:
+            raise InvalidJob(
+                f"The query alone is {'' if whole_query else 'over '}{tokens:,} tokens, but {self._bounds.holder} "
+                f"takes {limit:,}. Shorten it, or set `truncate` (--truncate) to cut it.",
+                "context_length_exceeded",
+            )
         for index, text in enumerate(body.documents):
             document, whole = self._encode(tenant, text, f"Document {index}")
             tokens = len(query) + len(document) + self._pairs.added_tokens
             if tokens > limit and not body.truncate:
                 raise InvalidJob(
-                    f"Document {index} and the query are {'' if whole and whole_query else 'over '}{tokens:,} tokens "
+                    f"Document {index} and the query are {'' if whole else 'over '}{tokens:,} tokens "
                     f"together, but {self._bounds.holder} takes {limit:,}. Shorten them, or set `truncate` "
                     "(--truncate) to cut them.",
                     "context_length_exceeded",

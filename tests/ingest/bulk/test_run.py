@@ -140,7 +140,7 @@ async def test_a_model_of_the_wrong_sort_stops_the_run(rig, files, embeds):
 
 
 async def test_rerank_lines_list_what_each_asks_for(rig, files):
-    asked = {"prompt": None, "query": "fox", "documents": ["hen", {"text": "fox"}]}
+    asked = {"prompt": None, "query": "fox", "documents": ["hen", {"text": "fox"}], "rank_fields": ["text"]}
     listings = {"all": {}, "best": {"top_n": 1, "return_documents": True}, "bad": {"top_n": "1"}}
     files.source.write_text("".join(batch_line(name, "/v1/rerank", **asked, **each) for name, each in listings.items()))
     await files(await rig.start(), BatchFile(max_tokens=3))

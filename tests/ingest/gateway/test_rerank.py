@@ -2,9 +2,11 @@ import pytest
 
 from jetfarm.dispatcher.measure import measure
 from jetfarm.errors import InvalidJob
-from jetfarm.ingest.gateway import rates
+from jetfarm.ingest.gateway import rates, refusals
+from jetfarm.ingest.openai_requests import BadRequest, translate
 from jetfarm.protocol import limits
 from jetfarm.protocol.bodies import RerankBody
+from jetfarm.protocol.results import Error
 from tests.rig import MODEL
 from tests.servers import until
 
@@ -62,6 +64,18 @@ async def test_a_bad_request_names_its_field(rig, gateways):
     ):
         response = await post(gateway, **changes)
         assert (response.status, response.body["error"]["param"]) == (400, param)
+
+
+@pytest.mark.parametrize("name", ["max_chunks_per_doc", "max_tokens_per_doc", "truncate_prompt_tokens", "truncation"])
+def test_another_servers_way_to_cut_points_to_ours(name):
+    with pytest.raises(BadRequest, match=f"Unsupported parameter `{name}`.*`truncate`") as refused:
+        translate("rerank", ASK | {name: 1})
+    assert refused.value.param == name
+
+
+def test_a_query_that_is_too_long_by_itself_is_the_field_at_fault():
+    error = Error("context_length_exceeded", "The query alone is 603 tokens, but the model takes 512.")
+    assert refusals.of_job(error, "rerank").param == "query"
 
 
 async def test_a_model_that_does_not_rerank_is_refused_at_once(rig, gateways):

@@ -13,6 +13,7 @@ from jetfarm.workers.engines.exact_counter import ExactCounter
 from jetfarm.workers.engines.interface import Misconfigured
 from jetfarm.workers.engines.torch import native
 from jetfarm.workers.engines.torch.embedding.families import ENCODERS
+from jetfarm.workers.engines.torch.embedding.fused import FusedEncoder
 from tests.workers.engines.driving import ask, request, run
 from tests.workers.engines.tiny import save_tiny_model
 from tests.workers.engines.torch.embedding.models import CONTEXT, FOX, TEXTS, edit, save_cross_encoder, scores_of
@@ -53,6 +54,15 @@ async def test_scores_are_those_of_transformers_with_the_kernels_and_without(fam
     await check(start(model), model, QUERY, [*TEXTS, ""], truncate=True)
 
 
+async def test_a_pairs_score_has_the_same_bits_in_any_batch(start, reranker):
+    engine = start(reranker, device="cpu")
+    if not isinstance(engine._embedder.encoder, FusedEncoder):
+        pytest.skip("Only the fused encoder keeps every bit.")
+    words = FOX.split()
+    alone = scores_of(*[await ask(engine, query=QUERY, documents=[word]) for word in words])
+    assert torch.equal(scores_of(await ask(engine, query=QUERY, documents=words * 7)), alone.repeat(7))
+
+
 async def test_a_narrow_dtype_stays_close(start, reranker):
     await check(start(reranker, dtype="bfloat16"), reranker, QUERY, TEXTS[:3], atol=3e-2)
 
@@ -68,9 +78,10 @@ async def test_truncate_cuts_the_longer_text_first_as_the_tokenizer_does(side, s
 
 async def test_jobs_that_share_steps_get_their_own_scores_and_a_bad_one_fails_alone(start, reranker):
     good = [(text[:40], TEXTS[: 1 + number % 3]) for number, text in enumerate(TEXTS)]
-    long, endless, broken, other, *replies = await run(
+    long, vast, endless, broken, other, *replies = await run(
         start(reranker),
         request(query=QUERY, documents=["a", FOX * 40]),
+        request(query=QUERY, documents=[FOX * 9000]),
         request(query=FOX * 9000, documents=["a"]),
         request(query=QUERY, documents=["a", "b", "\ud800"]),
         request(input=FOX),
@@ -80,7 +91,8 @@ async def test_jobs_that_share_steps_get_their_own_scores_and_a_bad_one_fails_al
     assert (long.last.error.code, long.last.prompt_tokens) == ("context_length_exceeded", 0)
     assert "Document 1 and the query" in long.last.error.message
     assert f"takes {CONTEXT}" in long.last.error.message
-    assert "are over" in endless.last.error.message
+    assert "are over" in vast.last.error.message
+    assert endless.last.error.message.startswith("The query alone is over")
     assert "Document 2 is not valid Unicode" in broken.last.error.message
     assert (other.last.error.code, "only reranks" in other.last.error.message) == ("unsupported_kind", True)
 
