@@ -49,10 +49,10 @@ class Condition:
 
     def holds(self, values: Mapping[str, object]) -> bool:
         """As in SQL, a null meets no condition but a test for null. Raises BadInput, which fails this row alone."""
-        left, *rest = (_present(values[name]) for name in self.names)
+        left, *rest = (present(values[name]) for name in self.names)
         negated = self._sign in ("!=", "not in")
         if left is None or None in rest:
-            return not negated and any(each is None or _present(each) is None for each in self._constants)
+            return not negated and any(each is None or present(each) is None for each in self._constants)
         if rest:  # two cells of a CSV file are numbers if both read as one
             numbers = _number(left), _number(rest[0])
             pairs = [(_text(left), _text(rest[0])) if None in numbers else numbers]
@@ -72,7 +72,7 @@ class Condition:
         return number, _number(constant)
 
 
-def _present(value: object) -> object:
+def present(value: object) -> object:
     """CSV has no null but the empty cell."""
     return None if isinstance(value, str) and not value.strip() else value
 

@@ -20,7 +20,8 @@ from jetfarm.ingest.tables.rows import ReadOptions, Row, Table
 
 try:
     import numpy as np
-    from usearch.index import MetricKind, search
+    from usearch.compiled import MetricKind
+    from usearch.index import search
 except ModuleNotFoundError:
     raise formats.missing_extra("A retrieve step") from None
 

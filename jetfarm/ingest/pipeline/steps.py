@@ -15,7 +15,7 @@ from jetfarm.ingest.bulk.plan import KEY_BYTES
 from jetfarm.ingest.bulk.planned import Order
 from jetfarm.ingest.bulk.shapes import Shape, listed_texts
 from jetfarm.ingest.bulk.template import Template, cell_text
-from jetfarm.ingest.pipeline.conditions import Condition
+from jetfarm.ingest.pipeline.conditions import Condition, present
 from jetfarm.ingest.tables.rows import NewColumn, Row
 
 if TYPE_CHECKING:
@@ -34,13 +34,13 @@ class Prose(Template):
     """An earlier step's list of texts stands as paragraphs. The input's own lists are JSON text by now."""
 
     def texts(self, row: Row) -> list[str]:
-        return [
-            "\n\n".join(held) if _is_texts(held := row.cells[name]) else cell_text(row, name) for name in self.columns
-        ]
+        return [_prose(row, name) for name in self.columns]
 
 
-def _is_texts(held: Any) -> Any:
-    return isinstance(held, list) and all(isinstance(each, str) for each in held)
+def _prose(row: Row, name: str) -> str:
+    held = row.cells[name]
+    is_texts = isinstance(held, list) and all(isinstance(each, str) for each in held)
+    return "\n\n".join(listed_texts(row, name)) if is_texts else cell_text(row, name)
 
 
 @dataclass(kw_only=True)
@@ -60,7 +60,7 @@ class First(Step):
     of: Sequence[str]
 
     def outputs(self, values: Mapping[str, object]) -> list[object]:
-        return next(([values[name], name] for name in self.of if values[name] is not None), [None, None])
+        return next(([values[name], name] for name in self.of if present(values[name]) is not None), [None, None])
 
 
 @dataclass(kw_only=True)

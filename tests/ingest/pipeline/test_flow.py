@@ -61,6 +61,17 @@ async def test_only_doubtful_rows_reach_the_large_model_and_each_step_has_its_ow
     assert (tally.done, tally.duplicates, len(bills)) == (10, 1, 15)
 
 
+async def test_an_empty_cell_is_null_both_to_a_condition_and_to_first(rig, piped):
+    farm = await rig.start()
+    piped.rows([{"text": "a", "label": "given"}, {"text": "b", "label": ""}, {"text": "c"}])
+    piped.steps(
+        step("guess", "score", choices=["guessed"], when="{label} == null"),
+        step("final", "first", of=["label", "guess.best_text"]),
+    )
+    await piped(farm)
+    assert [row["final.output"] for row in piped.read()] == ["given", "guessed", "guessed"]
+
+
 @pytest.fixture
 async def halfway(rig, piped):
     """Half of the rows have passed all three steps, while the others are held at the second. Then comes a kill."""

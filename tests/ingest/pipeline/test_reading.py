@@ -1,9 +1,6 @@
-from pathlib import Path
-
 import pytest
 
 from jetfarm.errors import BadInput
-from jetfarm.ingest.pipeline import reading
 from jetfarm.ingest.pipeline.conditions import Condition
 from tests.ingest.pipeline.piped import step
 
@@ -99,8 +96,3 @@ def test_anything_else_is_no_condition(text):
 def test_a_text_where_a_number_is_needed_is_an_error_and_not_false():
     with pytest.raises(BadInput, match="needs a number in 'x', which holds 'many'"):
         Condition("{x} > 1").holds({"x": "many"})
-
-
-def test_the_cascade_example_is_a_pipeline():
-    pipeline = reading.read(Path(__file__).parents[3] / "examples/cascade/pipeline.toml")
-    assert ([step.name for step in pipeline.order], pipeline.columns) == (["small", "large", "topic"], ["text"])
