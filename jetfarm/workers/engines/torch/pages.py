@@ -123,6 +123,15 @@ class PagePool:
         for page in written:
             self._unlist(page)
             self._hold(page)
+        # A table that was closed while the step was planned may have left its pages behind these. They would come to
+        # follow whatever the page holds next, for any tenant.
+        parents = list(written)
+        while parents:
+            for _, page in list(self._children.get(parents.pop(), ())):
+                self._hold(page)
+                self._unlist(page)
+                self.drop(page)
+                parents.append(page)
         self.close(table, tokens, table.pages.index(written[0]) * PAGE_TOKENS)
 
     def drop(self, page: int) -> None:

@@ -3,16 +3,21 @@
 import dataclasses
 import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from jetfarm.workers.engines.interface import Missing
 from jetfarm.workers.engines.splitting import HandOverFailed, Piece, PrefillRequest
 from jetfarm.workers.engines.torch import native, porter
+from jetfarm.workers.engines.torch.imports import Imports
+from jetfarm.workers.engines.torch.pages import PagePool
+from jetfarm.workers.engines.torch.scheduler import Scheduler, Sequence
 from tests.servers import until
 from tests.workers.engines.driving import Reference, Reply, ask, join, request, run
 from tests.workers.engines.tiny import save_tiny_model
 from tests.workers.engines.torch.test_parity import MODELS, use
+from tests.workers.engines.torch.test_scheduler import add, advance
 
 PAGE_BYTES = 8192  # of the tiny Llama in float32
 SMALL = {"threads": 1, "kv_cache_bytes": 128 * PAGE_BYTES, "speculation": "off"}
@@ -192,3 +197,27 @@ async def test_more_prompts_than_the_cache_holds_take_turns(start, reference):
     for prompt, reply in zip(prompts, replies, strict=True):
         reference.check_greedy(prompt, reply.choice)
     assert (sent, decoder.capacity().prefill_tokens) == ([112] * 6, 8 * 6)
+
+
+def test_pages_given_up_in_the_middle_of_scheduling_never_reach_another_tenant():
+    """They are cached behind a page that the step has yet to compute, and an urgent job then takes that page."""
+    scheduler, secret = Scheduler(PagePool(8), slots=4, step_tokens=999), tokens(65)
+    job = SimpleNamespace(id=0, priority=2, sequences=[Sequence("t", 2, secret, 64)])
+    imports = Imports(scheduler.pool, {0: job}, lambda _: None)
+    scheduler.reclaim = imports.reclaim
+    imports.add(job)
+    imports.waiting[0].stored = 64
+    twin, large = add(scheduler, secret[:16]), add(scheduler, tokens(64, 1))
+    plan = scheduler.schedule()
+    assert (len(plan.spans), imports.waiting[0].table.pages) == (2, [])
+    scheduler.suspend()
+    assert [scheduler._preempt_last(), scheduler._preempt_last()] == [large, twin]
+    scheduler.commit(plan)
+    for sequence in (twin, large):
+        scheduler.remove(sequence)
+
+    add(scheduler, [2] * 16, tenant="another")  # takes over the page
+    advance(scheduler)
+    later = add(scheduler, [2] * 16 + secret[16:], tenant="another")
+    advance(scheduler)
+    assert later.found_cached == 16
