@@ -70,13 +70,14 @@ class Rig:
         self.db.migrate()
         return await self._run(Ledger(await self.connection(), self.config, self.db))
 
-    async def add_worker(self, model=MODEL, engine=None, origin=LOCAL, role="both", **offer):
+    async def add_worker(self, model=MODEL, engine=None, origin=LOCAL, role="both", edition="", **offer):
         """Returns its engine, whose `worker` is the role."""
         if engine is None:
             engine = ScriptedEngine(self.config.worker.slots)
             engine.keep = True
             vars(engine).update(offer)
-        engine.worker = await self._run(Worker(await self.connection(), self.config, model, engine, origin, role=role))
+        worker = Worker(await self.connection(), self.config, model, engine, origin, edition, role)
+        engine.worker = await self._run(worker)
 
         async def leased():
             return engine.worker.name in [lease.worker for lease in (await overview.fleet(self.operator)).workers]

@@ -4,7 +4,7 @@ The decoder asks, and each request is the credit for one answer, so nothing arri
 
     Ask ──▶ Pending or Failed        once
     Next ──▶ Offer, Pending, Complete or Failed        for each piece; it also frees the one before
-    Read ──▶ the bytes        for each fragment of the piece on offer
+    Read ──▶ the bytes, or none if it is gone        for each fragment of the piece on offer
     Leave        once, with no answer
 """
 
@@ -24,6 +24,7 @@ PROMPT_TOKENS = 131_072  # the most in one hand-over; with the engine's paramete
 PARAMETER_BYTES = 64 * 1024
 FRAGMENT_BYTES = 256 * 1024  # tokens and leases share the connection, and wait behind these
 FRAGMENTS_IN_FLIGHT = 4  # of one piece
+DROPPED = "It has dropped the prompt."
 
 Cause = Literal["refused", "mismatched", "silent", "damaged", "failed"]
 
@@ -122,6 +123,8 @@ class Caller:
         for at in range(0, len(offsets), FRAGMENTS_IN_FLIGHT):
             reads = (self._request(Read(self._id, offset)) for offset in offsets[at : at + FRAGMENTS_IN_FLIGHT])
             fragments += await asyncio.gather(*reads)
+            if not fragments[-1]:
+                raise Broken("failed", DROPPED)
         return await asyncio.to_thread(self._checked, offer, fragments)
 
     async def leave(self) -> None:

@@ -77,6 +77,6 @@ class Fetcher:
                     await self._engine.store(job.request_id, piece)
             except TimeoutError:
                 raise HandOverFailed("This worker's engine did not take a piece.") from None
-        job.prefill_s = offer.busy_s
+        job.watch.prefill_s = offer.busy_s
         self._traffic.note("received", piece)
         return True

@@ -23,6 +23,7 @@ class Stopwatch:
     earlier_tokens: int = 0  # of its longest choice, by then
     longest_tokens: int = 0
     tokens: int = 0  # of all its choices
+    prefill_s: float = 0.0  # what a prefill worker has spent on it
 
 
 @dataclass(slots=True)
@@ -78,7 +79,7 @@ class Figures:
         if not output.done:
             return
         work = self._work.get(ticket.tenant) or self._work.setdefault(self._tenants.label(ticket.tenant), _Work())
-        work.busy_s += output.busy_s
+        work.busy_s += output.busy_s + watch.prefill_s
         if output.error or output.returned:
             return
         work.prompt_tokens += output.prompt_tokens

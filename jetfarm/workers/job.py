@@ -36,7 +36,6 @@ class HeldJob:
         self.outgrown = False  # because it is too long for this one
         self.tokens = 0  # computed here, once it has ended
         self.split = False  # its engine may ask for a hand-over
-        self.prefill_s = 0.0  # what a prefill worker has spent on it
         self.watch = Stopwatch(time.time_ns())
         self._connection = connection
         self._worker = worker
@@ -116,7 +115,7 @@ class HeldJob:
             meter = Meter(
                 first.prompt_tokens,
                 first.cached_tokens,
-                earlier.worker_us + round((output.busy_s + self.prefill_s) * 1e6),
+                earlier.worker_us + round((output.busy_s + self.watch.prefill_s) * 1e6),
                 output.completion_tokens or earlier.completion_tokens,
                 self._source.served_model,
                 self._source.provider,

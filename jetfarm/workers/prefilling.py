@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from jetfarm.broker import handovers, signals
 from jetfarm.broker.connection import Connection
-from jetfarm.broker.handovers import Answer, Ask, Call, Complete, Failed, Leave, Next, Offer, Pending
+from jetfarm.broker.handovers import Answer, Ask, Call, Complete, Failed, Leave, Offer, Pending, Read
 from jetfarm.protocol import limits
 from jetfarm.tasks import Tasks
 from jetfarm.workers.engines.interface import Missing
@@ -65,16 +65,13 @@ class Prefiller:
             self._drop(call.id)
         elif isinstance(call, Ask):
             self._tasks.spawn(signals.announce(self._connection, reply, self._take(call)))
-        elif (prompt := self._prompts.get(call.id)) is None:
-            forgotten = Failed("failed", "It has dropped the prompt.")
-            self._tasks.spawn(signals.announce(self._connection, reply, forgotten))
-        elif isinstance(call, Next):
+        elif isinstance(call, Read):
+            self._tasks.spawn(self._connection.send(reply, self._fragment(call)))
+        elif prompt := self._prompts.get(call.id):
             prompt.silent_s, prompt.offered = 0.0, None
             self._tasks.spawn(self._offer(call.id, prompt, reply))
-        elif prompt.offered:
-            prompt.silent_s = 0.0
-            fragment = memoryview(prompt.offered.data)[call.offset : call.offset + handovers.FRAGMENT_BYTES]
-            self._tasks.spawn(self._connection.send(reply, bytes(fragment)))
+        else:
+            self._tasks.spawn(signals.announce(self._connection, reply, Failed("failed", handovers.DROPPED)))
 
     def age(self, seconds: float, lease_s: float) -> None:
         """Drop the prompts of decoders that have died."""
@@ -102,6 +99,13 @@ class Prefiller:
         self._load.count(claim, 1)
         self._changed()
         return Pending()
+
+    def _fragment(self, read: Read) -> bytes:
+        prompt = self._prompts.get(read.id)
+        if not (prompt and prompt.offered):
+            return b""
+        prompt.silent_s = 0.0
+        return bytes(memoryview(prompt.offered.data)[read.offset : read.offset + handovers.FRAGMENT_BYTES])
 
     async def _prepare(self, handover_id: str, request_id: int) -> Coming:
         try:

@@ -6,10 +6,13 @@ from collections import Counter
 import pytest
 
 from jetfarm.broker import handovers, overview
+from jetfarm.broker.connection import NotPermitted
+from jetfarm.protocol.money import NANOS
 from jetfarm.protocol.shifts import Rate
 from jetfarm.workers.engines.interface import EngineFailed, Misconfigured
 from jetfarm.workers.engines.torch import porter
 from jetfarm.workers.worker import Worker
+from tests.broker import test_permissions
 from tests.rig import MODEL, cost_nanos
 from tests.scripted import ScriptedEngine
 from tests.servers import until
@@ -18,6 +21,8 @@ from tests.workers.engines.torch.test_handover import PAGE_BYTES, SMALL, tokens
 PROMPT = tokens(300)
 JOB = {"model": MODEL, "prompt": PROMPT, "max_tokens": 8, "temperature": 0, "logprobs": 0}
 SHORT_LEASE = {"lease_s": 1.5}
+
+secured, guarded = test_permissions.secured, test_permissions.farm  # a rig under examples/permissions.conf
 
 
 @pytest.fixture(autouse=True)
@@ -111,33 +116,47 @@ async def test_a_split_farm_gives_transformers_answers_and_sends_only_what_the_d
         **{("worker_handover_tokens_total", way): 496 for way in ("sent", "received")},
         **{("worker_handover_bytes_total", way): 31 * PAGE_BYTES for way in ("sent", "received")},
     }
+    [cost] = [
+        sample.value
+        for sample in decoder.worker.figures.samples(leases[1], decoder.capacity(), Rate(3600 * NANOS), 0)
+        if sample.name == "work_cost_total"
+    ]
+    assert cost == pytest.approx(sum(lease.busy_s for lease in leases), abs=1e-5)  # at one unit a second
 
 
-async def test_a_decoder_goes_on_from_the_last_piece_of_a_prefill_worker_that_was_killed(rig, add, check):
-    farm = await rig.start(workers=0, worker=SHORT_LEASE)
+async def test_a_prompt_that_is_dropped_in_the_middle_of_a_piece_is_not_called_damaged(rig, add, check, monkeypatch):
+    farm = await rig.start(workers=0)
     prefiller, decoder = await add("prefill"), await add("decode")
-    stall(prefiller, after=3)
-    job = await farm.submit(**JOB)
-    await until(lambda: received(decoder) == 96)
-    await rig.kill(prefiller.worker)
-    await check(job)
-    assert (outcomes(decoder), decoder.capacity().prefill_tokens) == ({"silent": 1}, 300 - 96)
+    request = handovers.Caller._request
+
+    async def dropping(self, call):
+        if isinstance(call, handovers.Read) and call.offset == 12_000 and received(decoder) == 64:
+            prefiller.worker._prefiller.drop_all()
+        return await request(self, call)
+
+    monkeypatch.setattr(handovers.Caller, "_request", dropping)
+    await check(await farm.submit(**JOB))
+    assert (outcomes(decoder), decoder.capacity().prefill_tokens) == ({"failed": 1}, 300 - 64)
 
 
-async def test_the_job_of_a_decoder_that_was_killed_runs_on_another_and_its_prompt_is_let_go(
-    rig, add, check, monkeypatch
-):
-    monkeypatch.setattr(handovers.Caller, "leave", lambda _: asyncio.sleep(0))  # the dead say nothing
-    farm = await rig.start(workers=0, worker=SHORT_LEASE)
-    prefiller, decoder = await add("prefill"), await add("decode")
-    go_on = stall(prefiller, after=3)
-    job = await farm.submit(**JOB, stream=True)
-    await until(lambda: received(decoder) == 96)
-    await rig.kill(decoder.worker)
-    go_on.set()
-    await add("decode")
-    await check(job)
-    await freed(prefiller)
+async def test_with_accounts_workers_hand_over_and_a_tenant_has_no_part(start, guarded, reference):
+    prefiller, decoder = [await guarded.add_worker(engine=start(**SMALL), role=role) for role in ("prefill", "decode")]
+    await until(lambda: len(guarded.dispatcher.fleet().workers) == 3)
+    await guarded.stop(guarded.engines[0].worker)
+    connection, heard = guarded.acme._connection, []
+    async with (
+        connection.listen(guarded.names.prefill("*"), heard.append),
+        connection.listen(f"{guarded.names.inbox(None)}.*.r.*", heard.append),
+    ):
+        for client in (guarded.globex, guarded.acme):  # the second finds nothing of the first's, on either side
+            result = await (await client.submit(**JOB)).result()
+            reference.check_greedy(PROMPT, result.choices[0])
+            assert result.usage.cached_tokens == 0
+        ask = handovers.Ask("own", decoder.worker._fetcher._fingerprint, "globex", 1, PROMPT[:288], 0, b"")
+        with pytest.raises(NotPermitted):
+            await handovers.Caller(connection, prefiller.worker.name, ask.id, 60).ask(ask)
+    assert (heard, outcomes(decoder), prefiller.capacity().prefill_tokens) == ([], {"complete": 2}, 2 * 288)
+    await freed(prefiller, decoder)
 
 
 async def test_a_damaged_piece_is_not_used(rig, add, check, monkeypatch):
