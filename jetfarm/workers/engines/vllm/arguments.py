@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from jetfarm.workers.engines.interface import EngineOptions, Misconfigured
+from jetfarm.workers.engines.vllm.connectors import with_connector
 
 DRAFT_TOKENS = 4
 # vLLM's default on a CPU is 128, and only whole blocks are shared. Its CPU kernels are tuned for multiples of 32.
@@ -47,6 +48,7 @@ def settings(options: EngineOptions, cpu: Cpu | None) -> dict[str, object]:
             raise Misconfigured(f"The engine argument `{name}` cannot be set. {cause}.")
         if name in _FIXED and value != _FIXED[name][0]:
             raise Misconfigured(f"The engine argument `{name}` cannot be changed, as {_FIXED[name][1]}. Leave it out.")
+    given = with_connector(options.role, given)
     # A length of -1 is the model's own, or as much of it as the KV cache holds.
     chosen: dict[str, object] = {"model": options.model, "max_num_seqs": options.slots, "max_model_len": -1}
     if cpu:

@@ -13,6 +13,7 @@ import tempfile
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 
 from jetfarm.errors import InvalidJob
@@ -23,19 +24,24 @@ from jetfarm.workers.engines.intake import Arrivals, Intake
 from jetfarm.workers.engines.interface import Capacity, EngineFailed, EngineOptions, Output, Request
 from jetfarm.workers.engines.outbox import Outbox
 from jetfarm.workers.engines.prompts import PromptBuilder
+from jetfarm.workers.engines.splitting import HandOverFailed, Piece, PrefillRequest
 from jetfarm.workers.engines.vllm import launch
 from jetfarm.workers.engines.vllm.echo import EchoJob
+from jetfarm.workers.engines.vllm.handover import Decoder, PrefillJob, Task
 from jetfarm.workers.engines.vllm.jobs import EmbedJob, GenerationJob, Job, ScoreJob
 
 log = logging.getLogger(__name__)
 
 
 class VllmEngine:
-    """Implements `Engine`. The constructor blocks while vLLM loads, and raises EngineFailed if it cannot."""
+    """A `SplittingEngine`. The constructor blocks while vLLM loads, and raises EngineFailed if it cannot."""
 
     def __init__(self, options: EngineOptions) -> None:
         self._outbox = Outbox()
-        self._inbox: asyncio.Queue[Arrivals[Job] | int | None] = asyncio.Queue()  # an int is an abort
+        self._role = options.role
+        self._inbox: asyncio.Queue[Arrivals[Job] | Task | int | None] = asyncio.Queue()  # an int is an abort
+        self._prefills: dict[int, PrefillJob] = {}  # in the session, so for the engine's thread
+        self._outcomes: dict[int, Future[Piece | str]] = {}  # that the worker has yet to take
         self._loop = asyncio.new_event_loop()
         ready: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(options, ready), name="jetfarm-engine", daemon=True)
@@ -47,6 +53,7 @@ class VllmEngine:
         self._intake.submit(requests)
 
     def abort(self, request_id: int) -> None:
+        self._outcomes.pop(request_id, None)
         self._intake.abort(request_id)
 
     def capacity(self) -> Capacity:
@@ -55,6 +62,37 @@ class VllmEngine:
     async def outputs(self) -> list[Output]:
         return await self._outbox.take()
 
+    def kv_layout(self) -> str:
+        return self._started.kv_layout
+
+    def prefill(self, request: PrefillRequest) -> None:
+        job = PrefillJob(request, self._started.kv_layout, self._started.kv_lease_s)
+        self._outcomes[request.id] = job.outcome
+        tokens, size = request.missing.tokens, self._started.bounds.vocabulary_size
+        if self._role != "prefill":
+            job.settle("This worker was not started with --role prefill.")
+        elif not 0 <= request.missing.held < len(tokens) or min(tokens) < 0 or max(tokens) >= size:
+            job.settle("The prompt has no tokens to compute, or one that the model lacks.")
+        elif not self._thread.is_alive():
+            job.settle("The engine has stopped.")
+        else:
+            self._post(partial(self._start_prefill, job))
+
+    async def next_piece(self, request_id: int) -> Piece | None:
+        if (future := self._outcomes.get(request_id)) is None:
+            return None
+        outcome = await asyncio.shield(asyncio.wrap_future(future))
+        self._outcomes.pop(request_id, None)
+        if isinstance(outcome, str):
+            raise HandOverFailed(outcome)
+        return outcome
+
+    async def store(self, request_id: int, piece: Piece) -> None:
+        self._decoder.store(request_id, piece)
+
+    def proceed(self, request_id: int) -> None:
+        self._post(partial(self._decoder.proceed, request_id))
+
     def close(self) -> None:
         """End the engine core. Unfinished requests get no output."""
         atexit.unregister(self.close)
@@ -62,13 +100,14 @@ class VllmEngine:
         self._post(None)
         self._thread.join(timeout=2 * launch.STOP_S)
 
-    def _post(self, message: Arrivals[Job] | int | None) -> None:
+    def _post(self, message: Arrivals[Job] | Task | int | None) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._inbox.put_nowait, message)
 
     def _run(self, options: EngineOptions, ready: Future[None]) -> None:
         with contextlib.ExitStack() as stack:
             runner = stack.enter_context(asyncio.Runner(loop_factory=lambda: self._loop))
+            stack.callback(self._drop_prefills)
             # Opened by the core through its path, and only when it fails.
             cause_file = Path(stack.enter_context(tempfile.NamedTemporaryFile(prefix="jetfarm-vllm-")).name)
             try:
@@ -91,7 +130,8 @@ class VllmEngine:
 
         started = self._started
         self._vocabulary = Vocabulary(started.tokenizer.backend_tokenizer)
-        self._session = Session(started.llm, started.capacity)
+        self._session = Session(started.llm, started.capacity, splits=self._role != "both")
+        self._decoder = Decoder(self._session, started.kv_layout, self._post)
         await self._warm_up()
         gc.freeze()  # vLLM's imports leave a million objects, and a pass over them would stall every stream
         atexit.register(gc.unfreeze)  # its finalisers must still run while its modules exist
@@ -122,20 +162,37 @@ class VllmEngine:
     async def _send(self) -> None:
         while (message := await self._inbox.get()) is not None:
             if isinstance(message, int):
-                self._outbox.put(self._session.abort(message))
+                self._deliver(self._decoder.abort(message))
             else:
-                self._outbox.put(self._admit(message))
+                self._deliver(self._admit(message) if isinstance(message, Arrivals) else message())
             await self._session.flush()
 
     def _admit(self, arrivals: Arrivals[Job]) -> list[Output]:
         outputs = list(arrivals.refusals)
         for job, aborted in self._intake.claim(arrivals):
-            outputs += self._session.add(job) + (self._session.abort(job.request.id) if aborted else [])
+            outputs += self._decoder.add(job) if self._role == "decode" else self._session.add(job)
+            outputs += self._decoder.abort(job.request.id) if aborted else []
         return outputs
+
+    def _start_prefill(self, job: PrefillJob) -> list[Output]:
+        self._prefills[job.request.id] = job
+        return self._session.add(job)
+
+    def _drop_prefills(self) -> None:
+        for outcome in list(self._outcomes.values()):
+            if not outcome.done():
+                outcome.set_result("The engine has stopped.")
+
+    def _deliver(self, outputs: list[Output]) -> None:
+        """A prefill ends in a piece, not in an output."""
+        self._outbox.put([output for output in outputs if output.request_id not in self._prefills])
+        for output in outputs:
+            if job := self._prefills.pop(output.request_id, None):
+                job.settle("The prefill was aborted." if output.aborted else "vLLM's connector offered no pages.")
 
     async def _receive(self) -> None:
         while True:
-            self._outbox.put(self._session.digest(await self._session.next_step()))
+            self._deliver(self._session.digest(await self._session.next_step()))
             await self._session.flush()
 
     def _new_builder(self) -> PromptBuilder:

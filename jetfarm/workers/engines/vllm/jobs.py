@@ -5,6 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from jetfarm.protocol.bodies import Generation
 from jetfarm.protocol.results import Error
@@ -15,6 +16,8 @@ from jetfarm.workers.engines.prompts import Prompt, ScorePrompt
 
 CONTEXT_TOKENS = "jetfarm_context_tokens"  # tells our scheduler where a score's context ends
 ANSWERED_TOKENS = "jetfarm_answered_tokens"  # tells it how many of a prompt's last tokens are an earlier answer
+EXPIRES_AT = "jetfarm_expires_at"  # tells it when the pages that a prefill worker offers can no longer be trusted
+HELD_TOKENS = "jetfarm_held_tokens"  # tells a prefill worker's connector how much of the prompt the decoder has
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +26,14 @@ class Sequence:
     tokens: list[int]
     parameters: dict[str, object]  # of vLLM's SamplingParams, or its PoolingParams
     grammar: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Transfer:
+    """The way to the pages of a job's first sequence."""
+
+    parameters: dict[str, Any]  # vLLM's `kv_transfer_params`
+    expires_at: float  # by the wall clock, which also runs while a machine sleeps
 
 
 @dataclass(slots=True)
@@ -35,6 +46,7 @@ class News:
     prompt_logprobs: list[float] = field(default_factory=list)  # only those beyond the cache hit are meaningful
     prompt_tops: list[list[tuple[int, float]]] = field(default_factory=list)  # beside those, if they were asked for
     vector: list[float] | None = None
+    transfer: dict[str, Any] | None = None  # the `kv_transfer_params` for a decoder, once a prefill has ended
 
 
 class Job(ABC):

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import platform
 import re
 import shutil
 import sys
@@ -14,9 +15,10 @@ from typing import Any
 from jetfarm.protocol import limits
 from jetfarm.protocol.features import FEATURES
 from jetfarm.workers.engines import host
+from jetfarm.workers.engines.edition import files_mark
 from jetfarm.workers.engines.interface import Capacity, EngineFailed, EngineOptions, Misconfigured
 from jetfarm.workers.engines.prompts import Bounds
-from jetfarm.workers.engines.vllm import arguments, child
+from jetfarm.workers.engines.vllm import arguments, child, connectors
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,8 @@ class Started:
     bounds: Bounds
     end_tokens: frozenset[int]
     capacity: Capacity
+    kv_layout: str  # empty unless it has a role
+    kv_lease_s: float
 
 
 def start(options: EngineOptions, cause_file: Path) -> Started:
@@ -49,7 +53,9 @@ def start(options: EngineOptions, cause_file: Path) -> Started:
     except ImportError as error:
         raise Misconfigured(f"Cannot import vLLM: {error}. Install it with `pip install 'jetfarm[vllm]'`.") from error
     check_device(options.device, current_platform.device_type)
-    with _environment(_cpu_environment(options) if current_platform.is_cpu() else {}):
+    splits = options.role != "both"
+    environment = _cpu_environment(options) if current_platform.is_cpu() else {}
+    with _environment(environment | (connectors.environment() if splits else {})):
         with _blaming(options):
             config = _configure(options, _cpu() if current_platform.is_cpu() else None)
             tokenizer = _tokenizer(config.model_config)
@@ -66,7 +72,19 @@ def start(options: EngineOptions, cause_file: Path) -> Started:
     context_tokens = config.model_config.max_model_len
     holder = options.model if context_tokens == model_tokens else "this worker's KV cache"
     bounds = Bounds(config.model_config.get_vocab_size(), context_tokens, holder)
-    return Started(llm, tokenizer, bounds, _end_tokens(config.model_config, tokenizer), _capacity(config))
+    layout = connectors.layout(config, files_mark(options.model), *_build(current_platform)) if splits else ""
+    lease_s = config.kv_transfer_config.kv_connector_extra_config["kv_lease_duration"] if splits else 0
+    ends = _end_tokens(config.model_config, tokenizer)
+    return Started(llm, tokenizer, bounds, ends, _capacity(config), layout, lease_s)
+
+
+def _build(device: Any) -> tuple[object, ...]:
+    """A CPU's attention kernel packs a page to suit its instructions."""
+    import torch
+    import vllm
+
+    amx = device.is_cpu() and torch.cpu._is_amx_tile_supported()
+    return vllm.__version__, device.device_type, device.is_cpu() and platform.machine(), amx
 
 
 def stop(llm: Any) -> None:
@@ -154,6 +172,14 @@ def _configure(options: EngineOptions, cpu: arguments.Cpu | None) -> Any:
     if model.runner_type != "generate" and model.convert_type == "classify":
         raise Misconfigured(
             f"{options.model} is a classifier. Give a model that generates or embeds, or rerank with --engine torch."
+        )
+    if options.role != "both" and model.runner_type != "generate":
+        raise Misconfigured(f"--role {options.role} needs a model that generates. Leave --role out.")
+    through_folder = options.role != "both" and config.kv_transfer_config.kv_connector != connectors.NIXL
+    if through_folder and (model.is_hybrid or model.is_attention_free):
+        raise Misconfigured(
+            f"{options.model} has state-space layers, which {connectors.FOLDER} cannot hand over. "
+            f"Use {connectors.NIXL}, or leave --role out."
         )
     return config
 

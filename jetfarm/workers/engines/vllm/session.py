@@ -6,10 +6,11 @@ and wake a task for every token of every sequence, on the CPUs that the model ne
 
 import dataclasses
 import hashlib
+import itertools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from vllm import PoolingParams, SamplingParams
 from vllm.exceptions import VLLMClientError
@@ -22,7 +23,7 @@ from jetfarm.protocol.results import Error
 from jetfarm.workers.engines.choices import LOGPROB_FLOOR, Logprobs
 from jetfarm.workers.engines.grammars import explained
 from jetfarm.workers.engines.interface import Capacity, Output
-from jetfarm.workers.engines.vllm.jobs import EmbedJob, Job, News, Sequence
+from jetfarm.workers.engines.vllm.jobs import EXPIRES_AT, EmbedJob, Job, News, Sequence, Transfer
 
 JOB_SEQUENCES = limits.CHOICES  # the most of one job's sequences that are in vLLM at once
 
@@ -35,13 +36,15 @@ class _Open:
     unsent: Iterator[Sequence]
     arrived_s: float = field(default_factory=time.time)
     sent: set[str] = field(default_factory=set)
+    loading: Sequence | None = None  # was sent with a transfer, and has given no news yet
 
 
 class Session:
     """For one event loop. Whoever calls `add`, `abort` or `digest` then awaits `flush`."""
 
-    def __init__(self, llm: Any, capacity: Capacity) -> None:
+    def __init__(self, llm: Any, capacity: Capacity, splits: bool) -> None:
         self.capacity = capacity
+        self._splits = splits
         self._llm = llm
         self._tasks = ("embed",) if "embed" in capacity.kinds else ("generate",)
         self._jobs: dict[int, _Open] = {}
@@ -52,12 +55,37 @@ class Session:
         # Time spent on prompts that have given no news yet, and so cannot be told apart.
         self._prefill_s, self._prefill_tokens = 0.0, 0
 
-    def add(self, job: Job) -> list[Output]:
+    def add(self, job: Job, transfer: Transfer | None = None) -> list[Output]:
         if not self._sequences:
             self._counted_until_s, self._prefill_s, self._prefill_tokens = time.monotonic(), 0.0, 0
         held = self._jobs[job.request.id] = _Open(job, job.sequences())
+        if transfer:
+            first = held.loading = next(held.unsent)
+            marks = {"kv_transfer_params": transfer.parameters, EXPIRES_AT: transfer.expires_at}
+            marks |= cast(dict[str, Any], first.parameters.get("extra_args") or {})
+            marked = dataclasses.replace(first, parameters=first.parameters | {"extra_args": marks})
+            self._send(held, _loading_name(job), marked)
         self._top_up(held)
         return [self._end(held)] if job.done else []
+
+    async def withdraw(self, request_id: int) -> bool:
+        """Whether the job was still waiting for its transfer. If so the core has dropped it: call `run_unaided`."""
+        if not (held := self._jobs.get(request_id)) or not held.loading:
+            return False
+        return bool(await self._llm.engine_core.call_utility_async("jetfarm_withdraw", _loading_name(held.job)))
+
+    def run_unaided(self, request_id: int) -> list[Output]:
+        """It keeps its place in the queue."""
+        if not (held := self._jobs.get(request_id)) or not (first := held.loading):
+            return []
+        self._drop(held, _loading_name(held.job), running=False)
+        held.unsent, held.loading = itertools.chain([first], held.unsent), None
+        self._top_up(held)
+        return [self._end(held)] if held.job.done else []
+
+    async def held_tokens(self, tenant: str, tokens: list[int]) -> int:
+        """Only on a decoder. The core answers between two steps."""
+        return int(await self._llm.engine_core.call_utility_async("jetfarm_held_tokens", tokens, _salt(tenant)))
 
     def abort(self, request_id: int) -> list[Output]:
         held = self._jobs.get(request_id)
@@ -83,11 +111,13 @@ class Session:
                 continue  # aborted since
             held, index = found
             job = held.job
+            if held.loading and held.loading.index == index:
+                held.loading = None
             job.busy_s += self._prefill_share(raw.prefill_stats) if raw.prefill_stats else row_s
             answered = bool(raw.new_token_ids) or raw.pooling_output is not None
             if raw.finish_reason == FinishReason.ERROR:
                 job.fail()
-            elif answered and job.take(index, _news(raw)):
+            elif answered and job.take(index, _news(raw, self._splits)):
                 self._drop(held, raw.request_id, running=not raw.finished)
                 self._top_up(held)
             elif raw.finished:
@@ -100,19 +130,22 @@ class Session:
     def _top_up(self, held: _Open) -> None:
         job = held.job
         while not job.error and len(held.sent) < JOB_SEQUENCES and (sequence := next(held.unsent, None)):
-            name = f"{job.request.id}-{sequence.index}"
-            try:
-                self._to_add[name] = self._core_request(held, name, sequence)
-            except (ValueError, VLLMClientError) as error:
-                message = f"vLLM refused the job: {error}"[: limits.ERROR_CHARS]
-                if sequence.grammar and "rammar" in str(error):
-                    message = explained(str(error), sequence.grammar)
-                job.error = Error("invalid_job", message)
-            except Exception as error:  # nothing has reached the core, so it costs this job alone
-                job.error = Error("engine_error", f"vLLM could not take the job: {error!r}"[: limits.ERROR_CHARS])
-            else:
-                held.sent.add(name)
-                self._sequences[name] = (held, sequence.index)
+            self._send(held, f"{job.request.id}-{sequence.index}", sequence)
+
+    def _send(self, held: _Open, name: str, sequence: Sequence) -> None:
+        job = held.job
+        try:
+            self._to_add[name] = self._core_request(held, name, sequence)
+        except (ValueError, VLLMClientError) as error:
+            message = f"vLLM refused the job: {error}"[: limits.ERROR_CHARS]
+            if sequence.grammar and "rammar" in str(error):
+                message = explained(str(error), sequence.grammar)
+            job.error = Error("invalid_job", message)
+        except Exception as error:  # nothing has reached the core, so it costs this job alone
+            job.error = Error("engine_error", f"vLLM could not take the job: {error!r}"[: limits.ERROR_CHARS])
+        else:
+            held.sent.add(name)
+            self._sequences[name] = (held, sequence.index)
 
     def _core_request(self, held: _Open, name: str, sequence: Sequence) -> Any:
         request = held.job.request
@@ -125,7 +158,7 @@ class Session:
             )
         return self._llm.input_processor.process_inputs(
             name,
-            tokens_input(sequence.tokens, cache_salt=hashlib.sha256(request.tenant.encode()).hexdigest()),
+            tokens_input(sequence.tokens, cache_salt=_salt(request.tenant)),
             parameters,
             supported_tasks=self._tasks,
             # A job's later sequences keep its place in the queue.
@@ -156,13 +189,14 @@ class Session:
         self._prefill_s += token_s * prefilled
         self._prefill_tokens += prefilled
         events = [event.type for raw in step.outputs if raw.events for event in raw.events]
+        tokens = sum(len(raw.new_token_ids) for raw in step.outputs if not raw.kv_transfer_params)  # not a prefill's
         self.capacity = dataclasses.replace(
             before,
             kv_used_tokens=round(stats.kv_cache_usage * before.kv_tokens) if stats else before.kv_used_tokens,
             steps=before.steps + bool(prefilled + decoded),
             busy_s=before.busy_s + seconds,
             prefill_tokens=before.prefill_tokens + prefilled,
-            decode_tokens=before.decode_tokens + sum(len(raw.new_token_ids) for raw in step.outputs),
+            decode_tokens=before.decode_tokens + tokens,
             drafted_tokens=before.drafted_tokens + (drafts.num_draft_tokens if drafts else 0),
             accepted_tokens=before.accepted_tokens + (drafts.num_accepted_tokens if drafts else 0),
             preemptions=before.preemptions + events.count(EngineCoreEventType.PREEMPTED),
@@ -177,10 +211,19 @@ class Session:
         return seconds
 
 
-def _news(raw: Any) -> News:
-    news = News(raw.new_token_ids)
-    if raw.prefill_stats:
-        news.cached_tokens = raw.prefill_stats.num_cached_tokens
+def _salt(tenant: str) -> str:
+    return hashlib.sha256(tenant.encode()).hexdigest()
+
+
+def _loading_name(job: Job) -> str:
+    """It sorts before the job's other sequences, so that vLLM starts it first and they share its pages."""
+    return f"{job.request.id}+"
+
+
+def _news(raw: Any, splits: bool) -> News:
+    news = News(raw.new_token_ids, transfer=raw.kv_transfer_params)
+    if stats := raw.prefill_stats:  # vLLM counts what was handed over as cached, which would lower the bill
+        news.cached_tokens = stats.num_local_cached_tokens if splits else stats.num_cached_tokens
     if rows := raw.new_logprobs:
         # Each row has the sampled token, then the likeliest ones.
         values = rows.logprobs.clip(LOGPROB_FLOOR, 0).tolist()
