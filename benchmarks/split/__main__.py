@@ -2,91 +2,42 @@
 
 import argparse
 import asyncio
-import math
-import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from random import Random
 
 from benchmarks.harness import cpu_name, exit_with_verdict, progress
 from benchmarks.split import loads
 from benchmarks.split.farms import pair
-from benchmarks.split.loads import Live, Prompts
+from benchmarks.split.loads import Prompts
+from benchmarks.split.verdict import Side, judge, milliseconds
 from benchmarks.workloads import MODEL
 from jetfarm.errors import JetfarmError
 
-LEAST_GAIN = 2.0
 PROMPT_SHARE = 0.8  # of one core's time that the arriving prompts take
 PATIENCE_S = 900.0  # for each farm
+LONE_PROMPTS = 2  # the first also warms the farm up
 LENGTH_SAMPLES = 7
 NEVER_TOKENS = 2**31
-
-
-@dataclass(frozen=True)
-class Side:
-    live: Live
-    batch_tokens_per_s: float
-    interval_s: float  # between prompts
-    dtype: str
-    prefilled: dict[str, int]  # by role, in the live part
-
-
-def p99(values: Sequence[float]) -> float:
-    return sorted(values)[math.ceil(0.99 * len(values)) - 1]
 
 
 async def measure(arguments: argparse.Namespace, interval_s: float | None, *, split: bool) -> Side:
     """The first farm sets the interval, by the time that it takes over a lone prompt."""
     prompts, rng = Prompts(arguments.seed), Random(arguments.seed)
-    lone = prompts.long(arguments.prompt_tokens)
-    batch = [prompts.line(loads.BATCH_TOKENS) for _ in range(arguments.batch_jobs)]
+    lone = [prompts.long(arguments.prompt_tokens) for _ in range(LONE_PROMPTS)]
+    short = [prompts.line(loads.BATCH_TOKENS) for _ in range(arguments.short_jobs)]
+    long = [prompts.long(arguments.prompt_tokens) for _ in range(arguments.long_jobs)]
     async with pair(arguments.dtype, split=split) as workers, asyncio.timeout(PATIENCE_S):
-        interval_s = interval_s or (await loads.ask(workers.farm, lone)).first_token_s / PROMPT_SHARE
-        batch_tokens_per_s = await loads.batch(workers.farm, batch)
+        lone_s = min([(await loads.ask(workers.farm, job)).first_token_s for job in lone])
+        interval_s = interval_s or lone_s / PROMPT_SHARE
+        batches = [await loads.batch(workers.farm, jobs) for jobs in (short, long)]
         count = max(round(arguments.seconds / interval_s), 2)
         jobs = [prompts.long(arguments.prompt_tokens) for _ in range(count)]
         moments_s = [(index + rng.uniform(0, 0.25)) * interval_s for index in range(count)]
-        before = await workers.leases()
+        before = await workers.idle_leases()
         live = await loads.live(workers.farm, prompts, arguments.streams, jobs, moments_s)
-        prefilled = dict.fromkeys((lease.role for lease in before), 0)
-        for first, last in zip(before, await workers.leases(), strict=True):
-            prefilled[last.role] += last.prefill_tokens - first.prefill_tokens
-    return Side(live, batch_tokens_per_s, interval_s, before[0].dtype, prefilled)
-
-
-def _ms(seconds: float) -> str:
-    return f"{seconds * 1e3:,.0f} ms"
-
-
-def _median_ms(seconds: Sequence[float]) -> str:
-    return _ms(statistics.median(seconds)) if seconds else "-"
-
-
-ROWS: dict[str, Callable[[Side], str]] = {
-    "Gap between tokens, p99": lambda side: _ms(p99(side.live.gaps_s)),
-    "Gap between tokens, median": lambda side: _median_ms(side.live.gaps_s),
-    "Longest gap": lambda side: _ms(side.live.longest_gap_s),
-    "Streams' tokens a second": lambda side: f"{side.live.stream_tokens_per_s:,.0f}",
-    "Long prompts' tokens a second": lambda side: f"{side.live.prompt_tokens_per_s:,.0f}",
-    "First token of a stream, median": lambda side: _median_ms(side.live.stream_firsts_s),
-    "First token after a long prompt, median": lambda side: _median_ms(side.live.prompt_firsts_s),
-    "Batch of short prompts, output tokens a second": lambda side: f"{side.batch_tokens_per_s:,.0f}",
-}
-
-
-def judge(mixed: Side, split: Side) -> bool:
-    print("| | Two mixed workers | Prefill and decode |\n|---|---|---|")
-    for name, cell in ROWS.items():
-        print(f"| {name} | {cell(mixed)} | {cell(split)} |")
-    gain = p99(mixed.live.gaps_s) / p99(split.live.gaps_s)
-    share = split.prefilled["prefill"] / sum(split.prefilled.values())
-    print(
-        f"\nGaps timed: {len(mixed.live.gaps_s):,} mixed, {len(split.live.gaps_s):,} split. "
-        f"The prefill worker computed {share:.0%} of the split farm's prompt tokens.\n"
-        f"On the batch, the split farm has {split.batch_tokens_per_s / mixed.batch_tokens_per_s:.2f}x the throughput.\n"
-        f"The p99 gap is {gain:.2f}x as short; target {LEAST_GAIN:.0f}x: {'met' if gain >= LEAST_GAIN else 'MISSED'}"
-    )
-    return gain >= LEAST_GAIN
+        after = await workers.idle_leases()
+    prefilled = [last.prefill_tokens - first.prefill_tokens for first, last in zip(before, after, strict=True)]
+    handed = sum(tokens for tokens, lease in zip(prefilled, after, strict=True) if lease.role == "prefill")
+    return Side(live, batches[0], batches[1], lone_s, interval_s, after[0].dtype, handed / sum(prefilled))
 
 
 async def compare(arguments: argparse.Namespace) -> bool:
@@ -117,7 +68,7 @@ async def sweep(arguments: argparse.Namespace) -> bool:
     print("| Prompt tokens | First token, local | Longest gap, local | First token, handed over | Longest gap |")
     print("|---|---|---|---|---|")
     for tokens, row in cells.items():
-        print(f"| {tokens:,} | {' | '.join(map(_ms, row))} |")
+        print(f"| {tokens:,} | {' | '.join(map(milliseconds, row))} |")
     return True
 
 
@@ -134,12 +85,14 @@ def main() -> None:
     parser.add_argument("--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto")
     parser.add_argument("--streams", type=int, default=8, help="that are live at any time")
     parser.add_argument("--prompt-tokens", type=int, default=2000)
-    parser.add_argument("--seconds", type=int, default=36, help="for about which prompts arrive")
-    parser.add_argument("--batch-jobs", type=int, default=48, help="in the case that splitting loses")
+    parser.add_argument("--seconds", type=int, default=60, help="for about which prompts arrive")
+    parser.add_argument("--short-jobs", type=int, default=128, help="in the batch that idles the prefill worker")
+    parser.add_argument("--long-jobs", type=int, default=6, help="in the batch that idles the decode worker")
     parser.add_argument("--lengths", type=int, nargs="+", help="instead: time such prompts, handed over and not")
     arguments = parser.parse_args()
-    if not all(1 <= count <= 256 for count in (arguments.streams, arguments.batch_jobs, arguments.seconds)):
-        parser.error("--streams, --batch-jobs and --seconds go from 1 to 256")
+    counts = (arguments.streams, arguments.short_jobs, arguments.long_jobs, arguments.seconds)
+    if not all(1 <= count <= 256 for count in counts):
+        parser.error("--streams, --short-jobs, --long-jobs and --seconds go from 1 to 256")
     if not all(8 <= tokens <= 4000 for tokens in (arguments.prompt_tokens, *(arguments.lengths or ()))):
         parser.error("a prompt has from 8 to 4,000 tokens")
     exit_with_verdict(lambda: run(arguments))

@@ -1,5 +1,6 @@
 """A farm of two workers, each on a core of its own."""
 
+import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator
@@ -30,6 +31,12 @@ class Pair:
         if len(leases) != 2:
             raise JetfarmError(f"The farm should have two workers, and has {len(leases)}.")
         return leases
+
+    async def idle_leases(self) -> list[Lease]:
+        """A lease that still holds jobs may be older than the last result, and so may its counters."""
+        while any(lease.running for lease in await self.leases()):
+            await asyncio.sleep(0.05)
+        return await self.leases()
 
 
 @contextlib.asynccontextmanager

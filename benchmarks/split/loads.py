@@ -110,7 +110,7 @@ async def ask(farm: Farm, job: Row, delay_s: float = 0.0) -> Answer:
 @dataclass(frozen=True)
 class Live:
     gaps_s: list[float]  # one for each token: a chunk's gap is shared out over its tokens
-    longest_gap_s: float  # between two chunks
+    chunk_gaps_s: list[float]  # not shared out, so that a stall followed by a burst shows
     stream_tokens_per_s: float
     prompt_tokens_per_s: float
     stream_firsts_s: list[float]
@@ -126,7 +126,7 @@ async def live(farm: Farm, prompts: Prompts, streams: int, jobs: Sequence[Row], 
     gaps = chats.between(start_s, stop_s)
     return Live(
         gaps_s=[(gap.stop_s - gap.start_s) / gap.tokens for gap in gaps for _ in range(gap.tokens)],
-        longest_gap_s=max(gap.stop_s - gap.start_s for gap in gaps),
+        chunk_gaps_s=[gap.stop_s - gap.start_s for gap in gaps],
         stream_tokens_per_s=sum(gap.tokens for gap in gaps) / (stop_s - start_s),
         prompt_tokens_per_s=sum(each.prompt_tokens for each in answers) / (stop_s - start_s),
         stream_firsts_s=[wait_s for sent_s, wait_s in chats.firsts if sent_s >= start_s],
@@ -134,12 +134,22 @@ async def live(farm: Farm, prompts: Prompts, streams: int, jobs: Sequence[Row], 
     )
 
 
-async def batch(farm: Farm, jobs: Sequence[Row]) -> float:
-    """Output tokens a second, of jobs that all come at once."""
+@dataclass(frozen=True)
+class Speeds:
+    prompt_tokens_per_s: float
+    output_tokens_per_s: float
+
+
+async def batch(farm: Farm, jobs: Sequence[Row]) -> Speeds:
+    """Of jobs that all come at once."""
     start_s = time.perf_counter()
     handles = await asyncio.gather(*(farm.submit(**job, priority="bulk") for job in jobs))
-    tokens = sum([(await handle.result()).usage.completion_tokens for handle in handles])
-    return tokens / (time.perf_counter() - start_s)
+    usages = [(await handle.result()).usage for handle in handles]
+    seconds = time.perf_counter() - start_s
+    return Speeds(
+        prompt_tokens_per_s=sum(usage.prompt_tokens for usage in usages) / seconds,
+        output_tokens_per_s=sum(usage.completion_tokens for usage in usages) / seconds,
+    )
 
 
 async def beside_a_stream(farm: Farm, prompts: Prompts, tokens: int, samples: int) -> tuple[float, float]:
