@@ -78,3 +78,23 @@ def test_status_names_only_the_workers_that_have_no_partner():
     (line,) = reports.unpaired([prefill, decode, other, lease()])
     assert line.startswith("The worker other ")
     assert "computes all prompts" in line
+
+
+async def test_up_is_ready_with_both_sides_and_status_counts_what_each_computed(cli, tiny_model):
+    model = f'source = {json.dumps(tiny_model)}\ndevice = "cpu"\nspeculation = "off"\nprefill_workers = 1\n'
+    (cli.folder / "farm.toml").write_text(f"[worker]\nkv_cache_mb = 16\n[models.m]\n{model}")
+    cli.up("--config=farm.toml")
+
+    def counts():
+        workers = json.loads(cli("status", "--json").stdout)["workers"]
+        return {each["role"]: (each["prefill_tokens"], each["decode_tokens"], each["jobs"]) for each in workers}
+
+    assert counts() == {"prefill": (0, 0, 0), "decode": (0, 0, 0)}
+    async with Place(cli.home).farm("default") as farm:
+        options = {"model": "m", "min_tokens": 8, "max_tokens": 8}
+        for prompt in ([7] * 100, [9] * 321):  # too short to be handed over, and 20 pages and a token
+            await (await farm.submit(prompt=prompt, **options)).result()
+    found = await until(lambda: (now := counts())["decode"][2] == 2 and now["prefill"][0] >= 320 and now)
+    assert found["prefill"][:2] == (320, 0)
+    assert found["decode"][0] <= 101
+    assert found["decode"][1] >= 14
