@@ -6,6 +6,7 @@ not come, and its choices, its draft model and later jobs need know nothing of t
 
 import threading
 from collections.abc import Callable, Mapping
+from itertools import takewhile
 
 from jetfarm.workers.engines.interface import Missing
 from jetfarm.workers.engines.torch.job import Job
@@ -111,7 +112,7 @@ class Imports:
                 return
         new.leader = None
         # As if its leader had been computed here. What comes of its own hand-over does not count.
-        cached = max(pool.cached(table.tenant, new.shareable, len(new.shareable)), new.shared)
+        cached = max(pool.cached(table.tenant, new.shareable, len(new.shareable)), new.shared, self._coming(new))
         if len(new.tokens) - cached >= FEWEST_TOKENS:
             pool.follow(table, new.tokens)
             new.stored = len(table.pages) * PAGE_TOKENS
@@ -129,6 +130,16 @@ class Imports:
             job.found_cached = cached
         self.ask(job.id, NOTHING)
         self._release(new)
+
+    def _coming(self, new: Import) -> int:
+        """How much of it is in a prompt that this engine computes first. With no split, it would share that."""
+        own, most = new.shareable.tobytes(), 0
+        for other in takewhile(lambda other: other is not new.job, self._jobs.values()):
+            first = other.sequences[0]
+            ahead = other.priority <= new.job.priority and other.id not in self.waiting
+            if ahead and first.table.tenant == new.table.tenant and first.computed < len(first.tokens) - 1:
+                most = max(most, common_tokens(own, first.tokens.tobytes()))
+        return most
 
     def _release(self, each: Import) -> None:
         del self.waiting[each.job.id]

@@ -1,8 +1,10 @@
 """Two engines, with the test in place of the workers that carry the pieces."""
 
+import asyncio
 import dataclasses
 import itertools
 import random
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +15,7 @@ from jetfarm.workers.engines.torch import native, porter
 from jetfarm.workers.engines.torch.imports import Imports
 from jetfarm.workers.engines.torch.pages import PagePool
 from jetfarm.workers.engines.torch.scheduler import Scheduler, Sequence
-from tests.servers import until
+from tests.servers import WAIT_S, until
 from tests.workers.engines.driving import Reference, Reply, ask, join, request, run
 from tests.workers.engines.tiny import save_tiny_model
 from tests.workers.engines.torch.test_parity import MODELS, use
@@ -132,6 +134,23 @@ async def test_jobs_are_billed_as_without_a_split_and_no_page_is_sent_twice(star
     assert totals[:3] == [[128, 64, 0], [48, 0], [64, 80]]
     assert (totals[3][0], totals[3][1] > 0) == (0, True)
     assert prefiller.capacity().prefill_tokens <= sum(map(sum, totals))
+
+
+@pytest.mark.parametrize(("tenant", "cached"), [("t", 75), ("another", 0)])
+async def test_a_start_shared_with_a_prompt_that_the_decoder_has_yet_to_compute_is_billed_as_cached(
+    tenant, cached, start, reference
+):
+    prefiller, decoder, prompt = start(**SMALL), start(**SMALL), tokens(75) + tokens(90, 1)
+    jobs = request(prompt=tokens(75) + tokens(9, 2), max_tokens=1), split(prompt=prompt, tenant=tenant)
+    arrived = threading.Event()
+    decoder._post(lambda: arrived.wait(WAIT_S))  # so that no step comes between the two
+    await until(decoder._inbox.empty)
+    running = asyncio.create_task(run_split(prefiller, decoder, *jobs))
+    await until(lambda: decoder._inbox.qsize() == 2)
+    arrived.set()
+    [_, reply], _ = await running
+    reference.check_greedy(prompt, reply.choice)
+    assert reply.last.cached_tokens == cached
 
 
 async def test_a_decoder_computes_what_did_not_come_and_the_prefill_worker_keeps_its_own_cache(start, reference):
