@@ -12,7 +12,8 @@ from benchmarks.split.verdict import Side, judge, milliseconds
 from benchmarks.workloads import MODEL
 from jetfarm.errors import JetfarmError
 
-PROMPT_SHARE = 0.8  # of one core's time that the arriving prompts take
+# Of one core's time, what the arriving prompts take. Their hand-over adds about a quarter, and that must fit too.
+PROMPT_SHARE = 0.7
 PATIENCE_S = 900.0  # for each farm
 LONE_PROMPTS = 2  # the first also warms the farm up
 LENGTH_SAMPLES = 7
