@@ -7,5 +7,5 @@ mkdir -p "$folder"
 [ -e "$folder/pipeline.toml" ] || cp "$here/pipeline.toml" "$folder"
 jetfarm embed "$here/handbook.csv" -o "$folder/vectors.jsonl" --config "$here/prices.toml" \
     --model sentence-transformers/all-MiniLM-L6-v2 --prompt '{text}'
-jetfarm run "$here/questions.csv" -o "$folder/answers.csv" --config "$here/prices.toml" \
+exec jetfarm run "$here/questions.csv" -o "$folder/answers.csv" --config "$here/prices.toml" \
     --pipeline "$folder/pipeline.toml"
