@@ -8,9 +8,10 @@ import signal
 from pathlib import Path
 
 import pytest
+import transformers
 
 from jetfarm.protocol.results import Choice
-from jetfarm.workers.engines.interface import Missing
+from jetfarm.workers.engines.interface import Misconfigured, Missing
 from jetfarm.workers.engines.splitting import HandOverFailed, PrefillRequest
 from tests.faults.watching import check_billed_once
 from tests.rig import MODEL
@@ -106,6 +107,13 @@ def folder(kv_transfer):
     if kv_transfer["kv_connector"] != "ExampleConnector":
         pytest.skip("this connector keeps no files")
     return Path(kv_transfer["kv_connector_extra_config"]["shared_storage_path"])
+
+
+def test_the_folder_refuses_state_space_layers(start_vllm, tmp_path):
+    transformers.MambaConfig(architectures=["MambaForCausalLM"]).save_pretrained(tmp_path)
+    transfer = {"kv_connector": "ExampleConnector", "kv_connector_extra_config": {"shared_storage_path": str(tmp_path)}}
+    with pytest.raises(Misconfigured, match="has state-space layers"):
+        start_vllm(str(tmp_path), {"kv_transfer_config": transfer, "max_model_len": 256}, role="decode")
 
 
 async def test_the_decoder_gives_transformers_answer_without_computing_the_prompt(pair, shared_reference):
