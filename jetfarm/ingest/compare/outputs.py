@@ -30,6 +30,10 @@ _TABLES: Mapping[Kind, Sequence[str]] = {
 }
 _OPTIONAL: Mapping[Kind, Sequence[str]] = {"score": ("probabilities", "best_text")}
 _BATCH_COLUMNS = ("custom_id", "response")
+_NOT_GENERATED = {
+    "results": ("a reranking", "Leave such lines out."),
+    "data": ("embeddings", "Leave such lines out, or compare two tables from `embed`."),
+}
 
 _Cells = TypeVar("_Cells", bound=Struct)
 
@@ -165,6 +169,7 @@ class Output:
         if error:
             answer = Answer(error=str(error.get("message", error) if isinstance(error, dict) else error))
         else:
+            _check_generated(response)
             choices = sorted(self._cells(row, _Answered).response.body.choices, key=lambda choice: choice.index)
             answer = Answer(texts=tuple(choice.text or choice.message.text for choice in choices))
         custom_id = self._value(row, "custom_id")
@@ -190,6 +195,13 @@ class Output:
 
     def _unguarded(self, text: str) -> str:
         return unguarded(text) if self.format in ("csv", "tsv") else text
+
+
+def _check_generated(response: object) -> None:
+    body = response.get("body") if isinstance(response, dict) else None
+    for member, (holds, advice) in _NOT_GENERATED.items():
+        if isinstance(body, dict) and member in body and "choices" not in body:
+            raise BadInput(f"The line holds {holds}, and of Batch output only generated text is compared. {advice}")
 
 
 def _parsed(text: str) -> object:

@@ -158,6 +158,8 @@ def test_with_nothing_answered_there_is_no_share_to_give(compared):
 
 
 TEXT, SCORES = generated("x", id=1), scored([-1, -2], id=1)
+RERANKED = {"custom_id": "a", "response": {"body": {"results": [{"index": 0, "relevance_score": 1.0}]}}}
+VECTORS = {"custom_id": "a", "response": {"body": {"data": [{"index": 0, "embedding": [1.0]}]}}}
 
 
 @pytest.mark.parametrize(
@@ -190,6 +192,8 @@ TEXT, SCORES = generated("x", id=1), scored([-1, -2], id=1)
         ([batch("a", "x")], [batch("b", "x")], {}, "a.jsonl, line 1: the other file lacks the custom_id 'a'"),
         ([batch("a", "x")] * 2, [batch("b", "x"), batch("c", "x")], {}, "line 2 has the same custom_id as line 1"),
         ([batch("a", "x")], [batch("a")], {}, "b.jsonl, line 1: The row does not fit Batch output"),
+        ([RERANKED], [RERANKED], {}, "a.jsonl, line 1: The line holds a reranking, .* only generated text"),
+        ([batch("a", "x")], [VECTORS], {}, "b.jsonl, line 1: The line holds embeddings, .* tables from `embed`"),
         ([batch("a", "x")], [batch("a", "x")], {"prefix": "b_"}, "--output-prefix does not apply"),
     ],
 )
