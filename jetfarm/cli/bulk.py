@@ -220,6 +220,7 @@ class Command:
         if run.models and is_standing(self.place):
             async with self.place.farm(self.tenant) as farm:
                 abouts = await ask_about(farm, run.models)
+        run.check_kinds(abouts)
         config = self.place.settings()
         models = {name: dry_run.facts_of(name, config, self.flags, abouts.get(name)) for name in run.models}
         found = await run.aside(lambda: dry_run.estimate(run.preview(self.tenant, abouts), models))

@@ -65,6 +65,7 @@ def test_a_dry_run_foretells_the_bill_and_a_detached_run_is_collected(standing, 
     assert "in.csv, line 3" in standing(*command, "--dry-run").stdout
     foretold = json.loads(summary.read_text())
     assert sorted(tmp_path.iterdir()) == [source, summary]
+    assert "Name an embedding model" in standing("embed", source, "--model", tiny_model, "--dry-run", status=2).stderr
 
     name = standing(*command, "--detach").stdout.strip()
     assert (json.loads(summary.read_text())["status"], output.exists()) == ("detached", False)

@@ -10,6 +10,7 @@ class ModelFacts:
     source: str | None  # the hub name or folder whose tokenizer it has; None for a provider
     price: Price
     context_tokens: int | None  # as a running worker reports it; None leaves it to the model's config
+    sort_by_files: bool = False  # only the torch engine would serve it, and no worker has said what it does
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from jetfarm.cli.dry_run.findings import Estimate, ModelFacts, Shown
 from jetfarm.cli.dry_run.tally import BUDGET_CHARS, Model, Tally
 from jetfarm.errors import InvalidJob, JetfarmError
+from jetfarm.ingest.bulk.attempt import wrong_sort
 from jetfarm.ingest.bulk.planned import Order, Planned, Preview
 from jetfarm.protocol.bodies import Body, EmbedBody, RerankBody, ScoreBody, prompt_of, sort_of
 from jetfarm.protocol.jobs import checked_body
@@ -22,6 +23,8 @@ _CHOICE_CHARS = 60
 def estimate(preview: Preview, models: Mapping[str, ModelFacts], budget_chars: int = BUDGET_CHARS) -> Estimate:
     """`models` must know each model that a job names."""
     roster, tally = _Roster(models), Tally(preview.job_count, budget_chars)
+    for job in preview.first:
+        _check_sort(job, roster.of(job.order))
     shown = [each for job in preview.first if (each := _show(job, roster.of(job.order)))]
     for job in preview.jobs:
         tally.add(job, roster.of(job.order))
@@ -79,6 +82,11 @@ class _Roster:
                 self._tokenizers += 1
                 return counter
         return Guesser(facts.context_tokens)
+
+
+def _check_sort(job: Planned, model: Model) -> None:
+    if model.facts.sort_by_files and model.counter.sort() not in (None, sort_of(job.order.kind)):
+        raise wrong_sort(job.order.model, job.order.kind, job.place)
 
 
 def _show(job: Planned, model: Model) -> Shown | None:

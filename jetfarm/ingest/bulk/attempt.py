@@ -40,6 +40,11 @@ CANCEL_S = 2.0
 _SORTS = {"embed": "an embedding model", "rerank": "a cross-encoder"}
 
 
+def wrong_sort(model: str, kind: str, place: str) -> BadInput:
+    wanted = _SORTS.get(kind, "a model that generates text")
+    return BadInput(f"{place}: no worker of {model!r} offers {kind} jobs. Name {wanted}.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     truncate: bool = False
@@ -204,19 +209,18 @@ class Attempt(ABC):
             self._journal.set_note("editions", self._editions.known)
         if mistaken:
             raise RunStopped(f"The model {min(mistaken)} has changed since the last try. Run the command again.")
-        self._check_kinds(abouts)
+        self.check_kinds(abouts)
 
     def _check_prices(self, abouts: Mapping[str, About]) -> None:
         prices = [each.price for about in abouts.values() for each in about.served]
         if self._options.max_cost_nanos is not None and len(abouts) == len(self.models) and set(prices) == {Price()}:
             raise BadInput(f"--max-cost would limit nothing, since {self.models[0]} has no price in the farm's config.")
 
-    def _check_kinds(self, abouts: Mapping[str, About]) -> None:
+    def check_kinds(self, abouts: Mapping[str, About]) -> None:
         """Such jobs would wait for ever, and keep their model awake."""
         for model, kind, place in self._wanted():
             if model in abouts and abouts[model].is_wrong_sort(kind):
-                wanted = _SORTS.get(kind, "a model that generates text")
-                raise BadInput(f"{place}: no worker of {model!r} offers {kind} jobs. Name {wanted}.")
+                raise wrong_sort(model, kind, place)
 
     async def _catch_up(self, line: Line) -> None:
         """Take in the results that came while no command was there to collect them."""

@@ -23,6 +23,9 @@ class Counter(Protocol):
     @property
     def context_tokens(self) -> int | None: ...
 
+    def sort(self) -> str | None:
+        """Whether the torch engine would generate, embed or rerank with the model, if that is known."""
+
     def count(self, body: Body) -> Count:
         """Raises InvalidJob where the engine would refuse the job."""
 
@@ -40,6 +43,9 @@ class Guesser:
     """Goes by the text's size, as the upstream engine does for a provider that reports no usage."""
 
     context_tokens: int | None
+
+    def sort(self) -> None:
+        return None
 
     def count(self, body: Body) -> Count:
         if isinstance(body, EmbedBody):

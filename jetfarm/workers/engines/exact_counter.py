@@ -16,7 +16,7 @@ from jetfarm.workers.engines.torch.model_files import ModelFiles
 
 class ExactCounter:
     def __init__(self, source: str, encodes: bool, context_tokens: int | None) -> None:
-        files = ModelFiles(source, needs_weights=False)
+        self._files = files = ModelFiles(source, needs_weights=False)
         config = files.read(transformers.AutoConfig.from_pretrained, trust_remote_code=False).get_text_config()
         self.context_tokens: int | None
         if encodes and families.encodes(files):
@@ -29,6 +29,9 @@ class ExactCounter:
         vocabulary_size = getattr(config, "vocab_size", None) or len(self._tokenizer)
         bounds = Bounds(vocabulary_size, self.context_tokens or limits.TOKEN_COUNT, "the model")
         self._builder = PromptBuilder(self._tokenizer, bounds)
+
+    def sort(self) -> str:
+        return families.sort_of_model(self._files)
 
     def count(self, body: Body) -> Count:
         if isinstance(body, EmbedBody):

@@ -11,7 +11,10 @@ from decimal import Decimal
 import pytest
 from huggingface_hub import hf_hub_download
 
-from jetfarm.cli.dry_run import ModelFacts, describe, estimate
+from jetfarm.cli.dry_run import ModelFacts, describe, estimate, facts_of
+from jetfarm.cli.engine_flags import EngineFlags
+from jetfarm.config import Config, ModelSettings
+from jetfarm.errors import BadInput
 from jetfarm.ingest.bulk.planned import Order, Planned, Preview
 from jetfarm.protocol.money import Price, Usage, money_text
 from jetfarm.workers.engines import lean
@@ -22,6 +25,7 @@ from tests.workers.engines.driving import request, run
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 PRICE = Price(10**8, 10**7, 4 * 10**8)
 WORDS = ["card", "transfer", "refund", "pending", "why", "is", "my", "not", "working", "€20", "zażółć", "🙂"]
 PROVIDER = ModelFacts(None, PRICE, None)
@@ -102,9 +106,26 @@ async def test_an_embedders_tokens_and_limit_are_the_engines():
 
 def test_a_rerank_counts_its_query_with_each_document_and_is_as_long_as_its_longest_pair():
     bodies = [{"query": "card " * 9, "documents": ["card " * count] * 3} for count in (500, 501)]
-    found = look(bodies, facts=ModelFacts("cross-encoder/ms-marco-MiniLM-L6-v2", PRICE, None), shown=1)
+    found = look(bodies, facts=ModelFacts(RERANKER, PRICE, None), shown=1)
     assert (found.prompt_tokens, found.too_long.rows, found.most_output_tokens) == (3 * 512, 1, 0)
     assert found.shown[0].text.startswith("[query] card")
+
+
+@pytest.mark.parametrize(
+    ("source", "right", "wrong", "advice"),
+    [
+        (MODEL, chat("Hi"), {"input": "Hi"}, "an embedding model"),
+        (EMBEDDER, {"input": "Hi"}, {"query": "Hi", "documents": ["Ho"]}, "a cross-encoder"),
+        (RERANKER, {"query": "Hi", "documents": ["Ho"]}, chat("Hi"), "a model that generates text"),
+    ],
+)
+def test_a_model_of_the_wrong_sort_is_refused_where_its_files_settle_that(source, right, wrong, advice):
+    config = Config(models={"m": ModelSettings(source=source)})
+    on_torch, on_vllm = (facts_of("m", config, EngineFlags(engine=engine), None) for engine in (None, "vllm"))
+    assert look([right], facts=on_torch, shown=1).prompt_tokens > 0
+    with pytest.raises(BadInput, match=f"a.csv, row 2: no worker of 'm' offers .* Name {advice}"):
+        look([wrong], facts=on_torch, shown=1)
+    assert look([wrong], facts=on_vllm, shown=1).jobs == 1
 
 
 def test_a_long_row_is_named_with_its_size_and_what_truncate_would_do():

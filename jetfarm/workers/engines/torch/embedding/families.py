@@ -57,6 +57,10 @@ def encodes(files: ModelFiles) -> bool:
     return settings.get("model_type") in ENCODERS or _classifies(settings) or files.holds("modules.json")
 
 
+def sort_of_model(files: ModelFiles) -> str:
+    return "rerank" if _classifies(files.settings()) else "embed" if encodes(files) else "generate"
+
+
 def recipe_of(files: ModelFiles) -> Recipe:
     if _classifies(settings := files.settings()):
         return read_pair_recipe(files.name, files.find, settings)
