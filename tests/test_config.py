@@ -40,7 +40,7 @@ def test_a_good_file_reads_as_msgspec_would_read_it():
 
 def test_the_manual_has_every_key_and_its_examples_load():
     manual = (ROOT / "docs/configuration.md").read_text()
-    for example in re.findall(r"```toml\n(.*?)```", manual, re.DOTALL):
+    for example in re.findall(r"```toml\n(.*?)```", manual + (ROOT / "docs/dispatch.md").read_text(), re.DOTALL):
         load(example)
     sections = msgspec.json.schema(Config)["$defs"].values()
     assert [key for each in sections for key in each["properties"] if not re.search(rf"\b{key}\b", manual)] == []
