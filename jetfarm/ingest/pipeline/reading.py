@@ -139,6 +139,8 @@ def read(path: str | os.PathLike[str]) -> Pipeline:
     for step in order:
         _check_types(source, step, {name: found[owner].fields[at].kind for name, (owner, at) in outputs.items()})
     columns = dict.fromkeys(name for step in found.values() for name in step.reads if name not in outputs)
+    for name, table in tables.items():
+        _check_system(source, name, table.get("system", ""), [*outputs, *columns])
     return Pipeline(source, found, order, outputs, list(columns))
 
 
@@ -272,6 +274,14 @@ def _in_order(source: Source, found: Mapping[str, Step], outputs: Mapping[str, t
         f"{_place(source, cycle[0], reads[name], name)}: The steps make a cycle, in which each needs the next: "
         f"{' -> '.join(cycle)}."
     )
+
+
+def _check_system(source: Source, step: str, system: str, names: Sequence[str]) -> None:
+    """A model would get the braces, and answer without the text that they were meant to bring."""
+    for name in names:
+        if f"{{{name}}}" in system:
+            with located(source, step, "system", name):
+                raise BadInput(f"`system` is the same text for every row. Put {{{name}}} in `prompt`.")
 
 
 def _check_types(source: Source, step: Step, kinds: Mapping[str, Kind]) -> None:
