@@ -78,6 +78,9 @@ class Command:
         if self.files.dry_run:
             raise BadInput("--dry-run does not go with --pipeline, whose prompts depend on answers. Try --limit 5.")
         pipeline, prefix = reading.read(path), self.files.output_prefix
+        for read in (path, *pipeline.corpora):
+            if any(_is_same(read, each) for each in (self.files.output, self.files.summary) if each):
+                raise BadInput(f"The pipeline reads {read}. Name another file for the output or the summary.")
         return self._carry_out(
             pipeline.columns, lambda table, journal, options: PipelineRun(table, pipeline, journal, options, prefix)
         )

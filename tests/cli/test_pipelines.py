@@ -28,6 +28,9 @@ async def test_a_file_from_embed_is_searched_and_the_summary_has_each_step(rig, 
         cli, "embed", "corpus.csv", "-o", "vectors.csv", "--model", MODEL, "--prompt={text}", "--nats", rig.url
     )
     assert (cli.folder / "vectors.csv").read_text().startswith("text,embedding,error\n")
+    for over_it in (["-o", "vectors.csv"], ["-o", "out.json", "--summary", "vectors.csv"]):
+        command = ["run", "in.csv", *over_it, "--overwrite", "--pipeline=steps.toml", "--nats", rig.url]
+        assert "The pipeline reads vectors.csv" in (await asyncio.to_thread(cli, *command, status=2)).stderr
     command = ["run", "in.csv", "-o", "out.json", "--pipeline=steps.toml", "--summary=summary.json", "--nats", rig.url]
     said = (await asyncio.to_thread(cli, *command, status=3)).stderr
     assert "in.csv, line 3: step 'answer'" in said

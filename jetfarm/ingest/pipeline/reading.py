@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -99,6 +100,10 @@ class Pipeline:
 
     def place(self, step: str, key: str = "", near: str = "") -> str:
         return _place(self.source, step, key, near)
+
+    @property
+    def corpora(self) -> list[Path]:
+        return [step.corpus.path for step in self.order if isinstance(step, steps.Retrieve)]
 
     def columns_behind(self, step: Step) -> list[str]:
         """Those that its prompt is made from, by way of other steps too."""
