@@ -55,13 +55,13 @@ async def compare(arguments: argparse.Namespace) -> bool:
 
 
 async def sweep(arguments: argparse.Namespace) -> bool:
-    """What `dispatcher.hand_over_tokens` is chosen by. It has no target."""
+    """What `dispatcher.handover_tokens` is chosen by. It has no target."""
     cells: dict[int, list[float]] = {tokens: [] for tokens in arguments.lengths}
     for name, threshold in (("Computed by the decoder", NEVER_TOKENS), ("Handed over", 1)):
         progress(name)
         prompts = Prompts(arguments.seed)
         async with (
-            pair(arguments.dtype, split=True, hand_over_tokens=threshold) as workers,
+            pair(arguments.dtype, split=True, handover_tokens=threshold) as workers,
             asyncio.timeout(PATIENCE_S),
         ):
             for tokens, row in cells.items():

@@ -40,11 +40,11 @@ class Pair:
 
 
 @contextlib.asynccontextmanager
-async def pair(dtype: str, *, split: bool, hand_over_tokens: int | None = None) -> AsyncIterator[Pair]:
+async def pair(dtype: str, *, split: bool, handover_tokens: int | None = None) -> AsyncIterator[Pair]:
     if not hasattr(os, "sched_setaffinity") or len(usable_cpus()) < 2:
         raise JetfarmError("This benchmark pins each of two workers to a core, so it needs Linux and two cores.")
     config = f'[worker]\nthreads = 1\n[models."{MODEL}"]\nworkers = {2 - split}\nprefill_workers = {int(split)}\n'
-    config += f"[dispatcher]\nhand_over_tokens = {hand_over_tokens}\n" if hand_over_tokens else ""
+    config += f"[dispatcher]\nhandover_tokens = {handover_tokens}\n" if handover_tokens else ""
     async with contextlib.AsyncExitStack() as stack:
         place = Place(stack.enter_context(standing_farm("--dtype", dtype, "--device", "cpu", config=config)).home)
         connection = await stack.enter_async_context(connected(*place.broker(), OUTAGE_S))

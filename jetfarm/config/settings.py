@@ -92,7 +92,7 @@ class DispatcherSettings(_Section, frozen=True):
     window_jobs: Annotated[int, Meta(ge=1, le=100_000)] = 1024
     bulk_floor: Annotated[float, Meta(ge=0, le=0.9)] = 0.1
     wait_limit_s: WaitLimits = WaitLimits()
-    hand_over_tokens: Size = 128  # a decode worker that lacks fewer of a prompt computes them itself
+    handover_tokens: Size = 128  # a decode worker that lacks fewer of a prompt computes them itself
 
 
 class WorkerSettings(_Section, frozen=True):

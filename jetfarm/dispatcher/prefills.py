@@ -135,7 +135,7 @@ class Prefills:
         """None for a job that would gain nothing. An echo needs the prompt's logits, which pages do not carry."""
         if seat.lease.role != "decode" or entry.ticket.kind not in KINDS or "echo" in entry.features:
             return []
-        if entry.size.prompt_tokens - self._held_tokens(seat, entry) < self.settings.hand_over_tokens:
+        if entry.size.prompt_tokens - self._held_tokens(seat, entry) < self.settings.handover_tokens:
             return []
         context = min(entry.size.prompt_tokens * 3 // 4, seat.lease.context_tokens)  # guessed low, as for a decoder
         paired = self._paired.get(pairing(seat.lease), ())

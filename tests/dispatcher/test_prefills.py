@@ -40,9 +40,9 @@ def renew(planner, worker="d", now_s=0, **fields):
 
 def test_only_a_long_prompt_that_generates_is_handed_over():
     jobs = [long(1), long(2, 100), long(3, kind="score"), long(4, parameters={"echo": True, "logprobs": 1})]
-    planner = planner_with(jobs, prefill(), decode(kinds=("completion", "score")), hand_over_tokens=128)
+    planner = planner_with(jobs, prefill(), decode(kinds=("completion", "score")), handover_tokens=128)
     assert named(planner) == {1: "p", 2: "", 3: "", 4: ""}
-    planner.configure(config(hand_over_tokens=64))
+    planner.configure(config(handover_tokens=64))
     planner.add(long(5, 100))
     assert named(planner) == {5: "p"}
 
