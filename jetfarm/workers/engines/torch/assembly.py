@@ -25,7 +25,7 @@ from jetfarm.workers.engines.torch.speculation.draft_model import PASS_ROWS, Dra
 from jetfarm.workers.engines.torch.speculation.loading import DraftCheckpoint
 from jetfarm.workers.engines.torch.speculation.speculator import Speculator
 
-_TOUCHING_S = 1.5
+_TOUCHING_S, _DECODER_TOUCHING_S = 1.5, 15.0
 # Between two tokens of an interactive stream, other work runs for this many times the fixed cost of a step.
 _PACE = 8
 _FEWEST_SHORT_ROWS = 144
@@ -65,7 +65,7 @@ def assemble(options: EngineOptions) -> Parts:
         if kv_tokens < bounds.context_tokens:
             bounds = Bounds(bounds.vocabulary_size, kv_tokens, "this worker's KV cache")
         memory.return_freed()
-        _touch_cache(runner, pages)
+        _touch_cache(runner, pages, whole=options.role == "decode")
         measured_s = warm_up.measure(runner, min(step_tokens, bounds.context_tokens), on_gpu, detailed=speculating)
         controller = _control(measured_s, draft, on_gpu) if speculating else None
     short_rows = _short_rows(measured_s, step_tokens)
@@ -102,10 +102,13 @@ def check_options(options: EngineOptions) -> None:
         )
 
 
-def _touch_cache(runner: Runner, pages: int) -> None:
-    """Claim up to a fifth of the cache's memory: in a virtual machine, its first use slows jobs by a tenth."""
-    deadline_s, piece = time.perf_counter() + _TOUCHING_S, pages // 80
-    for number in range(16):
+def _touch_cache(runner: Runner, pages: int, whole: bool) -> None:
+    """Claim up to a fifth of the cache's memory: in a virtual machine, its first use slows jobs by a tenth.
+
+    A decoder claims it all. Each hand-over would otherwise move its streams on to fresh memory, and stall them.
+    """
+    deadline_s, piece = time.perf_counter() + (_DECODER_TOUCHING_S if whole else _TOUCHING_S), pages // 80
+    for number in range(81 if whole else 16):
         if time.perf_counter() < deadline_s:
             runner.attention.touch(slice(number * piece, (number + 1) * piece))
 
