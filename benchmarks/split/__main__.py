@@ -29,7 +29,10 @@ async def measure(arguments: argparse.Namespace, interval_s: float | None, *, sp
     async with pair(arguments.dtype, split=split) as workers, asyncio.timeout(PATIENCE_S):
         lone_s = min([(await loads.ask(workers.farm, job)).first_token_s for job in lone])
         interval_s = interval_s or lone_s / PROMPT_SHARE
-        batches = [await loads.batch(workers.farm, jobs) for jobs in (short, long)]
+        batches = []
+        for jobs in (short, long):
+            await workers.idle_leases()  # or the worker that ended last would still look full, and get none
+            batches.append(await loads.batch(workers.farm, jobs))
         count = max(round(arguments.seconds / interval_s), 2)
         jobs = [prompts.long(arguments.prompt_tokens) for _ in range(count)]
         moments_s = [(index + rng.uniform(0, 0.25)) * interval_s for index in range(count)]
