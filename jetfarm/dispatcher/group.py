@@ -239,10 +239,14 @@ class Group:
                 sum(max(len(seat.held), 1) / own.get(seat, pool.pace) for seat in pool.seats) if pool.pace else 0
             )
             paces |= own
-        usual = sorted(paces.values())[len(paces) // 2] if paces else 1.0
+        usual = sorted(paces, key=paces.__getitem__)[len(paces) // 2] if paces else None
+        some_idle = any(not seat.held for pool in self.pools.values() for seat in pool.seats)
         for pool in self.pools.values():
             for seat in list(pool.seats):
-                slowness = min(max(paces.get(seat, usual) / usual, 1 / MOST_SLOWNESS), MOST_SLOWNESS)
+                slowness = paces[seat] / paces[usual] if usual and seat in paces else 1.0
+                if usual and some_idle:  # none is to stand idle for a pace that only its last crowd explains
+                    slowness = sorted((1.0, slowness, slowness * usual.pace.crowd / seat.pace.crowd))[1]
+                slowness = min(max(slowness, 1 / MOST_SLOWNESS), MOST_SLOWNESS)
                 if not 0.9 < slowness / seat.slowness < 1.1:
                     seat.slowness = slowness
                     pool.touch(seat)

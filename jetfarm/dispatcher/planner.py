@@ -302,7 +302,7 @@ class Planner:
                 self._group(entry.lane.model).window.fairness.settle(entry, max(tokens, 1))
                 self.on_end(entry, tokens, 0.0 if entry.sent_s is None else now_s - entry.sent_s)
                 if tokens and entry.sent_s is not None:
-                    seat.pace.observe(now_s - entry.sent_s, entry.size.work)
+                    seat.pace.observe(now_s - entry.sent_s, entry.size.work, len(seat.handed) + 1)
             if seq in self._adopted:
                 # We swallowed its redelivery. If the worker did not finish it, only a nak brings it back soon.
                 self._give_back(entry)

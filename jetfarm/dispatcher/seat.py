@@ -25,13 +25,19 @@ class Pace:
     """The seconds that a job has lately spent on a worker for each unit of its work."""
 
     def __init__(self) -> None:
-        self._seconds = self._work = 0.0
+        self._seconds = self._work = self._crowd = 0.0
 
     @property
     def value(self) -> float | None:
         return self._seconds / self._work if self._seconds else None
 
-    def observe(self, seconds: float, work: float) -> None:
+    @property
+    def crowd(self) -> float:
+        """How many jobs the worker held meanwhile."""
+        return self._crowd / self._work if self._work else 1.0
+
+    def observe(self, seconds: float, work: float, crowd: int) -> None:
+        self._crowd = self._crowd * PACE_MEMORY + work * crowd
         self._seconds = self._seconds * PACE_MEMORY + seconds
         self._work = self._work * PACE_MEMORY + work
 

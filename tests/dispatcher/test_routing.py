@@ -112,6 +112,17 @@ def test_a_faster_or_larger_worker_gets_more():
     assert Counter(place(planner, entry(seq)) for seq in range(80)) == pytest.approx({"a": 60, "b": 20}, abs=1)
 
 
+def test_a_worker_that_was_slow_only_for_its_crowd_gets_its_share():
+    planner = planner_with([entry(seq) for seq in range(40)], lease("a"), batch_wait_ms=0)
+    hand_over(planner)
+    planner.hear(lease("b"), 0)
+    assert place(planner, entry(40)) == "b"
+    let_go(planner, "b", now_s=0.5)
+    let_go(planner, "a", 40, now_s=4)
+    planner.tick(4, 0)
+    assert Counter(place(planner, entry(seq), 4) for seq in range(50, 56)) == {"a": 3, "b": 3}
+
+
 def test_interactive_jobs_prefer_the_lowest_latency_until_it_is_crowded():
     planner = two({"latency_s": 0.5}, {"latency_s": 0.1, "held": range(100, 140)})
     homes = [place(planner, entry(seq, priority="interactive")) for seq in range(60)]
