@@ -27,6 +27,7 @@ class Lookout:
         self._connection = connection
         self._seen: dict[str, int] = {}  # every model that has had a worker, with when it was first seen
         self._asked_s = 0.0
+        self._has_looked = False
         self._asking = asyncio.Lock()
         self._running: Counter[str] = Counter()  # this gateway's interactive sequences, by model
         self._running_then: Counter[str] = Counter()
@@ -42,7 +43,7 @@ class Lookout:
             if self._asked_s < wanted_s - FRESH_S:
                 self._asked_s = time.monotonic()
                 self.fleet = await overview.fleet(self._connection)
-                self._running_then = +self._running
+                self._running_then, self._has_looked = +self._running, True
                 for lease in self.fleet.workers:
                     if len(self._seen) < MOST_MODELS_KEPT:
                         self._seen.setdefault(lease.model, int(time.time()))
@@ -64,7 +65,7 @@ class Lookout:
         """With the refusal for overload, which is due only if the request needs a worker. Raises any other."""
         with contextlib.suppress(Refusal):
             priority, overload = self._priority_for(asked, caller, config)
-            if not overload:
+            if not overload and self._has_looked:
                 return priority, None
         await self.look()
         priority, overload = self._priority_for(asked, caller, config)

@@ -33,6 +33,13 @@ async def test_a_chat_is_the_farms_result_and_its_answer_can_be_sent_back(rig, g
     assert rig.engines[0].requests[-1].body.messages[1].text == result.text
 
 
+async def test_a_request_that_comes_before_the_gateways_first_look_is_still_interactive(rig, gateways, monkeypatch):
+    monkeypatch.setattr("jetfarm.ingest.gateway.lookout.Lookout.keep_looking", lambda _: asyncio.Event().wait())
+    await rig.start()
+    answer = await (await gateways()).openai.chat.completions.create(model=MODEL, messages=HELLO, max_tokens=1)
+    assert answer.service_tier == "priority"
+
+
 async def test_what_asks_for_nothing_is_not_refused(rig, gateway):
     said = [HELLO[0] | {"function_call": None, "refusal": None, "name": None}]
     idle = {"stop": "", "functions": [], "verbosity": "medium", "prompt_cache_retention": "in_memory"}
