@@ -33,11 +33,13 @@ async def until(condition, timeout_s=WAIT_S):
     """The first true value of a state that sends no signal of its own. The timeout only bounds a failure."""
     deadline_s = time.monotonic() + timeout_s
     while True:
+        asked_s = time.monotonic()
         value = condition()
+        spent_s = time.monotonic() - asked_s  # one that starts a process must leave the cores to what it waits for
         if value := await value if inspect.isawaitable(value) else value:
             return value
         assert time.monotonic() < deadline_s, f"still false: {inspect.getsource(condition).strip()}"
-        await asyncio.sleep(0.02)
+        await asyncio.sleep(min(max(spent_s, 0.02), 1))
 
 
 class NatsServer:
