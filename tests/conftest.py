@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 
 import pytest
 
@@ -26,6 +27,14 @@ def no_outside_farm():
         os.environ.pop(name, None)
     for name in [name for name in os.environ if name.startswith(("OTEL_", "TRACEPARENT", "JETFARM_LOG_"))]:
         del os.environ[name]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def signals_reach_children():
+    """Children inherit the signals that nohup or a shell's `&` has us ignore. They do not inherit a handler."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture
