@@ -50,7 +50,9 @@ class Cli:
         return process
 
     def roles(self, farm, name):
-        return [child for child in psutil.Process(farm.pid).children() if name in child.cmdline()]
+        """A child that ends while we look, as `nats-server --version` does, has no command line."""
+        found = psutil.process_iter(["ppid", "cmdline"], ad_value=[])
+        return [each for each in found if each.info["ppid"] == farm.pid and name in each.info["cmdline"]]
 
     def processes(self):
         """Every live process of this home."""

@@ -47,7 +47,7 @@ async def test_ctrl_c_ends_a_private_farm_and_leaves_no_output(cli, tiny_model, 
     (cli.folder / "in.jsonl").write_text("".join(f'{{"prompt": "Hello {n}"}}\n' for n in range(50_000)))
     command = cli.start("run", "in.jsonl", "-o", "out.jsonl", "--model", tiny_model, "--max-tokens=100")
     if moment == "loading":
-        await until(lambda: any("worker" in child.cmdline() for child in psutil.Process(command.pid).children()))
+        await until(lambda: cli.roles(command, "worker"))
     else:
         await until(lambda: json.loads(cli.start("status", "--json").communicate()[0] or "{}").get("results"))
     command.send_signal(signal.SIGINT)
