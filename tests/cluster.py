@@ -159,7 +159,13 @@ class Cluster:
         # A replica counts as current while it is still copying a snapshot.
         reached = {name: max(seqs) for name, seqs in (await asyncio.to_thread(self._last_seqs)).items()}
 
-        def copied():
-            return all(min(seqs) >= reached.get(name, 0) for name, seqs in self._last_seqs().items())
+        def behind():
+            return {name: seqs for name, seqs in self._last_seqs().items() if min(seqs) < reached.get(name, 0)}
 
-        await until(lambda: asyncio.to_thread(copied), timeout_s)
+        try:
+            await until(lambda: asyncio.to_thread(lambda: not behind()), timeout_s)
+        except AssertionError:
+            raise AssertionError(
+                f"A replica did not catch up in {timeout_s} s. The last sequences, by node: {behind()}. "
+                "See docs/promises.md#old-clusters."
+            ) from None
